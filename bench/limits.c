@@ -1,0 +1,131 @@
+// What the hardware allows: the rate of multiply-adds, and the rate at which memory is read.
+// limits.py compiles this for the CPU at hand, with -ffp-contract=fast to get FMA instructions.
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <time.h>
+
+// Enough independent sums to fill every FMA pipe, and few enough to stay in registers.
+#if defined(__AVX512F__)
+enum { WIDTH = 64, SUMS = 16 };
+#elif defined(__AVX__)
+enum { WIDTH = 32, SUMS = 12 };
+#elif defined(__aarch64__)
+enum { WIDTH = 16, SUMS = 24 };
+#else
+enum { WIDTH = 16, SUMS = 12 };
+#endif
+enum { STEPS = 1 << 13, STREAMS = 4, LINE = 64, MAX_PIECE = 1 << 22 };
+
+typedef uint64_t words __attribute__((vector_size(WIDTH), may_alias));
+
+// Pieces of equal size, which threads claim as they become free.
+typedef struct job {
+    double (*piece)(const struct job *, int64_t);
+    int64_t pieces, per_pass, piece_bytes;
+    const char *data;
+    atomic_llong next, done;
+    atomic_int ready, go;
+} job;
+
+static volatile float unknown = 0.5f;
+
+#define DEFINE_FMA_PIECE(name, real)                                                               \
+    static double name(const job *work, int64_t index) {                                           \
+        typedef real vec __attribute__((vector_size(WIDTH)));                                      \
+        (void)work, (void)index;                                                                   \
+        vec x = (vec){0} + (real)unknown, sum[SUMS];                                               \
+        _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; i++) sum[i] = x + (real)i;              \
+        for (int step = 0; step < STEPS; step++) {                                                 \
+            _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; i++) sum[i] = sum[i] * x + x;       \
+        }                                                                                          \
+        _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; i++) x += sum[i];                       \
+        double total = 0;                                                                          \
+        for (size_t lane = 0; lane < WIDTH / sizeof(real); lane++) total += x[lane];               \
+        return total;                                                                              \
+    }
+DEFINE_FMA_PIECE(fma_float, float)
+DEFINE_FMA_PIECE(fma_double, double)
+
+// Several streams keep more cache misses in flight than one does.
+static double read_piece(const job *work, int64_t index) {
+    const words *start = (const words *)(work->data + index % work->per_pass * work->piece_bytes);
+    int64_t count = work->piece_bytes / STREAMS / WIDTH;
+    words seen = {0};
+    for (int64_t i = 0; i < count; i++)
+        seen |= (start[i] | start[count + i]) | (start[2 * count + i] | start[3 * count + i]);
+    uint64_t any = 0;
+    for (size_t lane = 0; lane < WIDTH / sizeof any; lane++) any |= seen[lane];
+    return (double)any;
+}
+
+static void drain(job *work) {
+    for (int64_t index; (index = work->next++) < work->pieces; work->done++) {
+        volatile double kept = work->piece(work, index);
+        (void)kept;
+    }
+}
+
+static void *worker(void *argument) {
+    job *work = argument;
+    work->ready++;
+    while (!work->go) sched_yield();
+    drain(work);
+    return NULL;
+}
+
+static double now(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return (double)t.tv_sec + 1e-9 * (double)t.tv_nsec;
+}
+
+// Returns the seconds that the pieces took once every thread was running, or -1 if one was not.
+static double run(job *work, int threads) {
+    pthread_t *ids = malloc(sizeof *ids * (size_t)threads);
+    pthread_attr_t attributes;
+    if (!ids || pthread_attr_init(&attributes)) return free(ids), -1;
+#ifdef __linux__
+    // A new thread may start on its creator's CPU, and share it for milliseconds.
+    cpu_set_t others;
+    if (!sched_getaffinity(0, sizeof others, &others) && CPU_COUNT(&others) > 1) {
+        CPU_CLR(sched_getcpu(), &others);
+        pthread_attr_setaffinity_np(&attributes, sizeof others, &others);
+    }
+#endif
+    int started = 0;
+    while (started < threads - 1 && !pthread_create(&ids[started], &attributes, worker, work))
+        started++;
+    while (work->ready < started) sched_yield();
+    double start = now();
+    work->go = 1;
+    drain(work);
+    while (work->done < work->pieces) sched_yield();
+    double seconds = now() - start;
+    for (int i = 0; i < started; i++) pthread_join(ids[i], NULL);
+    pthread_attr_destroy(&attributes);
+    free(ids);
+    return started == threads - 1 ? seconds : -1;
+}
+
+// Does about `operations` operations on numbers of `itemsize` bytes. Returns operations a second.
+double fma_rate(double operations, int itemsize, int threads) {
+    double per_piece = 2.0 * STEPS * SUMS * (WIDTH / itemsize);
+    job work = {.piece = itemsize == 8 ? fma_double : fma_float,
+                .pieces = 1 + (int64_t)(operations / per_piece)};
+    return per_piece * (double)work.pieces / run(&work, threads);
+}
+
+// Reads `data`, which is aligned to a cache line, `passes` times. Returns bytes a second.
+double read_rate(const char *data, int64_t size, int64_t passes, int threads) {
+    int64_t per_pass = threads * (1 + size / threads / MAX_PIECE);
+    job work = {.piece = read_piece,
+                .pieces = per_pass * passes,
+                .per_pass = per_pass,
+                .piece_bytes = size / per_pass / (STREAMS * LINE) * (STREAMS * LINE),
+                .data = data};
+    return (double)work.piece_bytes * (double)work.pieces / run(&work, threads);
+}

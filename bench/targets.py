@@ -1,0 +1,72 @@
+"""The speed that fastattn aims for, with one thread and with all."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import fastattn
+
+from .problems import DECODE, HALVES, OVERHEAD
+
+
+class Target(NamedTuple):
+    share: float | None = None  # of the limit, at least
+    lead: float | None = None  # over the fastest peer, at least
+    over_torch: float | None = None  # at least
+    relative: float | None = None  # our time over that of our own baseline call, at most
+
+
+ENOUGH = 0.85  # a lead that would need more of the limit than this is met at this share
+MEAN_LEAD = 1.45  # the geometric mean over all of FLOAT32
+FLOAT32 = {
+    "bert": Target(0.85, 1.2),
+    "whisper": Target(0.85, 1.2),
+    "gpt2": Target(0.80, 1.5),
+    "llama": Target(0.85, 1.3),
+    "long": Target(0.85, 1.2),
+    "minilm": Target(0.70, 1.3),
+    "vit": Target(0.70, 1.2),
+    "dec-mha": Target(0.75, 1.0),
+    "dec-gqa": Target(0.75, 3.0),
+    "dec-small": Target(lead=1.1),
+    "tiny": Target(lead=1.3, over_torch=2.0),
+}
+FLOAT64 = {"bert": Target(0.65, 1.2), "gpt2": Target(0.65, 1.2)}
+BACKWARD = {"bert": Target(0.70, 1.15), "gpt2": Target(0.70, 1.4)}
+LHD = Target(lead=1.0, relative=1.1)
+HALF = Target(lead=1.1, relative=1.05)
+BFLOAT16_DOT = Target(lead=1.1, relative=1 / 1.5)
+HALF_CACHE = {
+    "dec-mha": Target(lead=1.2, relative=1 / 1.4),
+    "dec-gqa": Target(lead=3.0, relative=1 / 1.4),
+}
+DENSE_MASK = Target(lead=1.8, relative=1.15)
+WINDOW = Target(lead=4.0, relative=0.11)
+SCORE_OPTION = Target(lead=1.1, relative=1.2)
+UNEVEN = Target(relative=1.15)  # for each operation, against bert
+VARLEN_OVER_PADDING = UNEVEN._replace(lead=2.0)
+NO_SLOWER = Target(relative=1.03)  # two timings of one call differ by about this much
+ONE_CPU = Target(relative=2.0)
+AFTER_NUMPY = Target(relative=1.4)
+AFTER_TORCH = Target(relative=1.1)
+NONE = Target()
+
+
+def target_for(name: str, dtype: str, cache: str | None, layout: str) -> Target:
+    """Return a workload's target. A relative one is against float32 in the "HLD" layout."""
+    if (cache or dtype) in HALVES:
+        if layout != "HLD" or name in OVERHEAD:
+            return NONE
+        if name in DECODE:
+            return HALF_CACHE[name]
+        if dtype == "bfloat16" and fastattn._core.selected() == "avx512-bf16":
+            return BFLOAT16_DOT
+        return HALF
+    if layout != "HLD":
+        return LHD if dtype == "float32" and name not in DECODE | OVERHEAD else NONE
+    return FLOAT32[name] if dtype == "float32" else FLOAT64.get(name, NONE)
+
+
+def memory_bytes(threads: int, mask_bytes: int) -> float:
+    """Return what a call at L = S = 65,536 may take beyond its inputs and result."""
+    return 8e6 + 1e6 * threads + 0.01 * mask_bytes
