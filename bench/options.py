@@ -16,6 +16,7 @@ from .results import results_table
 
 BERT = WORKLOADS["bert"]
 WIDE = Shape(1, 8, 8, 4096, 4096, 64)
+SLOPES = np.geomspace(0.5, 2**-8, BERT.heads, dtype=np.float32)
 RAGGED = BERT._replace(batch=16)
 LENGTHS = np.random.default_rng(0).permutation(np.linspace(16, 512, RAGGED.batch).astype(np.int64))
 
@@ -60,7 +61,7 @@ ROWS: dict[str, Callable[[str, argparse.Namespace], command.Record | None]] = {
     "window": Row(lambda: WIDE.problem(window=(255, 0)), targets.WINDOW, WIDE.problem, "full"),
     "bias": _scored(lambda: BERT.problem(bias=normal(BERT.heads, BERT.L, BERT.S))),
     "softcap": _scored(lambda: BERT.problem(softcap=30.0)),
-    "alibi": _scored(lambda: BERT.problem(alibi_slopes=np.geomspace(0.5, 2**-8, BERT.heads))),
+    "alibi": _scored(lambda: BERT.problem(alibi_slopes=SLOPES)),
     "varlen": _uneven(_packed),
     "varlen-vs-padding": _uneven(_packed)._replace(
         target=targets.VARLEN_OVER_PADDING, without=["each sequence"]
