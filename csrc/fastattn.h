@@ -1,0 +1,112 @@
+// The C core's interface. It checks nothing: the caller vouches for every size and stride.
+#ifndef FASTATTN_H
+#define FASTATTN_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { FA_MAX_AXES = 32, FA_MAX_FEATURES = 1 << 20, FA_MAX_THREADS = 1024 };
+
+typedef enum { FA_FLOAT32, FA_FLOAT64, FA_FLOAT16, FA_BFLOAT16, FA_BOOL, FA_INT64 } fa_type;
+typedef enum { FA_OK, FA_NO_MEMORY, FA_INTERRUPTED, FA_OVERFLOW } fa_status;
+typedef enum { FA_IDENTITY, FA_RELU, FA_GELU } fa_activation;
+
+// An array [batch...][head][row][column] of any alignment. Strides are in bytes, and 0 on an axis
+// that is broadcast or missing. `data` is NULL when the array was not given.
+typedef struct {
+    char *data;
+    fa_type type;
+    ptrdiff_t head, row, column, batch[FA_MAX_AXES];
+} fa_array;
+
+typedef struct {
+    int axes;
+    int64_t sizes[FA_MAX_AXES];
+} fa_batch;
+
+typedef struct {
+    int threads;
+    bool openmp;                // use an OpenMP runtime, if one is loaded and safe to enter
+    bool (*interrupted)(void);  // NULL, or polled on the calling thread about every 50 ms
+} fa_runner;
+
+typedef struct {
+    fa_runner runner;
+    fa_type arithmetic;  // FA_FLOAT32 or FA_FLOAT64
+    fa_batch batch;
+    int64_t heads, kv_heads, queries, keys, features, value_features;
+    fa_array q, k, v;
+
+    // Packed sequences: one batch axis counts them, and these give each one's first token.
+    const int64_t *query_starts, *key_starts;
+    // NULL, or the query of each of the `picked_count` rows of `weights`.
+    const int64_t *picked;
+    int64_t picked_count;
+
+    double scale, softcap, dropout;  // a softcap of 0 is none
+    uint64_t seed;
+    bool has_left, has_right;  // causal attention has a right side of 0
+    int64_t left, right;
+    fa_array additive;                         // [column]: the w of Bahdanau scores
+    fa_array bias, masks[2];                   // [head][query][key]
+    fa_array slopes, sinks;                    // [head]
+    fa_array offsets, kv_lengths, q_lengths;  // one FA_INT64 for each batch entry
+
+    // Results of the forward pass, which writes either `out` or `weights`. `weights` starts as
+    // zeros. `stats` holds each row's maximum and sum, for the backward pass.
+    fa_array out, lse, stats, weights;
+
+    // The backward pass adds to dq, dk, dv, d_bias and d_sinks, which have the arithmetic type.
+    fa_array d_out, d_lse, dq, dk, dv, d_bias, d_sinks;
+} fa_problem;
+
+fa_status fa_forward(const fa_problem *problem);
+fa_status fa_backward(const fa_problem *problem);
+
+// False when the problem is too small for a second thread to help.
+bool fa_wants_threads(const fa_problem *problem);
+
+// Writes the estimated cost of up to `capacity` tasks, in the order that threads take them.
+// Returns the number of tasks, or -1 when out of memory.
+int64_t fa_task_costs(const fa_problem *problem, bool backward, double *costs, int64_t capacity);
+
+// Converts `from` to the type of `to`. Batch entry b copies counts[b] rows to row starts[b]; either
+// array may be missing. Gives FA_OVERFLOW if a finite number became infinite.
+typedef struct {
+    fa_runner runner;
+    fa_batch batch;
+    int64_t heads, rows, columns;
+    fa_array from, to, starts, counts;
+} fa_copy_problem;
+
+fa_status fa_copy(const fa_copy_problem *problem);
+
+// Passes over a dense matrix of one type, for the layers around attention.
+// fa_activate:  out = activation(x + bias).
+// fa_normalize: out = layer_norm(x + residual) * weight + bias.
+// `residual`, `weight` and `bias` may be NULL, and `out` may be `x`.
+typedef struct {
+    fa_runner runner;
+    fa_type type;
+    int64_t rows, columns;
+    void *out;
+    const void *x, *residual, *weight, *bias;
+    fa_activation activation;
+    double epsilon;
+} fa_matrix_problem;
+
+fa_status fa_activate(const fa_matrix_problem *problem);
+fa_status fa_normalize(const fa_matrix_problem *problem);
+
+// Call once, before anything else. Selects the best target.
+void fa_init(void);
+// The name of the index-th target that this CPU can run, or NULL after the last.
+const char *fa_target_name(int index);
+// False, with no change, if this CPU cannot run a target of that name.
+bool fa_select_target(const char *name);
+const char *fa_selected_target(void);
+// The number of CPUs that the calling thread may run on.
+int fa_allowed_cpus(void);
+
+#endif

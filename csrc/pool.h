@@ -1,0 +1,47 @@
+// Threads: a job is a number of tasks, which workers claim in order from one counter.
+#ifndef FASTATTN_POOL_H
+#define FASTATTN_POOL_H
+
+#include <stdatomic.h>
+
+#include "fastattn.h"
+
+typedef struct fa_worker fa_worker;
+
+typedef struct {
+    void (*work)(fa_worker *);  // claims tasks until none is left
+    const void *context;
+    int64_t tasks;
+    size_t scratch_bytes;  // for each thread
+    fa_runner runner;
+
+    char *scratch;
+    atomic_int status;  // anything but FA_OK cancels the job
+    _Alignas(64) atomic_int_least64_t next;
+} fa_job;
+
+struct fa_worker {
+    fa_job *job;
+    char *scratch;  // 64-byte aligned, uninitialised
+    uint64_t float_state;
+    bool polls;
+    unsigned checks;
+    int64_t next_poll;
+};
+
+// Runs the job on up to `threads` threads, the caller's among them, with round-to-nearest
+// and flush-to-zero set. The fields from `scratch` on must start as zero.
+fa_status fa_run(fa_job *job, int threads);
+
+// The next task's number, or -1 when there is none or the job is cancelled.
+int64_t fa_claim(fa_worker *worker);
+
+// Tasks ask this between tiles.
+bool fa_cancelled(fa_worker *worker);
+
+// One round of waiting for another worker. `rounds` counts those so far.
+void fa_pause(int rounds);
+
+void fa_pool_init(void);
+
+#endif

@@ -1,0 +1,165 @@
+#include "sequence.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+int64_t fa_batch_size(const fa_batch *batch) {
+    int64_t size = 1;
+    for (int axis = 0; axis < batch->axes; axis++) size *= batch->sizes[axis];
+    return size;
+}
+
+void fa_unravel(const fa_batch *batch, int64_t number, int64_t *index) {
+    for (int axis = batch->axes - 1; axis > 0; axis--) {
+        index[axis] = number % batch->sizes[axis];
+        number /= batch->sizes[axis];
+    }
+    index[0] = number;
+}
+
+int64_t fa_integer(const fa_array *array, const fa_batch *batch, const int64_t *index,
+                   int64_t otherwise) {
+    if (array->data) memcpy(&otherwise, fa_entry(array, batch, index), sizeof otherwise);
+    return otherwise;
+}
+
+void fa_open_sequence(fa_sequence *s, const fa_problem *p, const fa_array *summaries,
+                      int64_t number) {
+    s->problem = p, s->summaries = summaries, s->number = number;
+    fa_unravel(&p->batch, number, s->index);
+    s->first_query = s->first_key = 0, s->queries = p->queries, s->keys = p->keys;
+    if (p->query_starts) {
+        s->first_query = p->query_starts[number], s->first_key = p->key_starts[number];
+        s->queries = p->query_starts[number + 1] - s->first_query;
+        s->keys = p->key_starts[number + 1] - s->first_key;
+    }
+    // The lengths lie in the caller's memory, where another thread could change them after the check.
+    s->live_keys = fa_clamp(fa_integer(&p->kv_lengths, &p->batch, s->index, s->keys), 0, s->keys);
+    s->live_queries = fa_integer(&p->q_lengths, &p->batch, s->index, s->queries);
+    s->offset = fa_integer(&p->offsets, &p->batch, s->index, s->live_keys - s->queries);
+}
+
+// offset + shift + query, clamped to 0..limit. Any of the sums may overflow.
+static inline int64_t key_at(int64_t offset, int64_t shift, int64_t query, int64_t limit) {
+    int64_t key;
+    if (__builtin_add_overflow(offset, shift, &key)) return shift < 0 ? 0 : limit;
+    if (__builtin_add_overflow(key, query, &key)) return limit;
+    return fa_clamp(key, 0, limit);
+}
+
+void fa_query_band(const fa_sequence *s, int64_t query, int64_t *first, int64_t *end) {
+    const fa_problem *p = s->problem;
+    *first = p->has_left ? key_at(s->offset, -p->left, query, s->live_keys) : 0;
+    *end = p->has_right ? key_at(s->offset, p->right, query + 1, s->live_keys) : s->live_keys;
+}
+
+// A mask row's first and last kept keys, and whether any between them is hidden.
+typedef struct {
+    int64_t first, end;
+    bool holes;
+} summary;
+
+static inline bool any_of_64(const char *bytes) {
+    uint64_t words[8];
+    memcpy(words, bytes, sizeof words);
+    return words[0] | words[1] | words[2] | words[3] | words[4] | words[5] | words[6] | words[7];
+}
+
+static summary scan(const char *mask, ptrdiff_t step, int64_t keys) {
+    if (!keys) return (summary){0};
+    if (!step) return (summary){.end = *mask ? keys : 0};
+    int64_t first = 0, end = keys;
+    while (step == 1 && end - first >= 64 && !any_of_64(mask + first)) first += 64;
+    while (first < end && !mask[first * step]) first++;
+    while (step == 1 && end - first >= 64 && !any_of_64(mask + end - 64)) end -= 64;
+    while (first < end && !mask[(end - 1) * step]) end--;
+    if (step == 1) return (summary){first, end, memchr(mask + first, 0, (size_t)(end - first))};
+    int64_t key = first;
+    while (key < end && mask[key * step]) key++;
+    return (summary){first, end, key < end};
+}
+
+// A stored summary is one word: 31 bits for each end, `holes`, and a bit that says it is there.
+// Threads that scan a row at the same time store the same word.
+static summary recall(atomic_uint_least64_t *slot, const char *mask, ptrdiff_t step, int64_t keys) {
+    uint64_t word = atomic_load_explicit(slot, memory_order_relaxed);
+    if (word) return (summary){(int64_t)(word >> 33), (int64_t)(word >> 2) & INT32_MAX, word & 2};
+    summary found = scan(mask, step, keys);
+    word = (uint64_t)found.first << 33 | (uint64_t)found.end << 2 | (uint64_t)found.holes << 1 | 1;
+    atomic_store_explicit(slot, word, memory_order_relaxed);
+    return found;
+}
+
+// Narrows each row's band to what the mask keeps. Returns whether any row has holes.
+static bool apply_mask(const fa_sequence *s, int which, fa_row *rows, int count) {
+    const fa_array *mask = &s->problem->masks[which], *stored = &s->summaries[which];
+    const char *base = fa_by_query(mask, s), *last = NULL;
+    char *slots = stored->data ? fa_by_query(stored, s) : NULL;
+    summary kept = {0};
+    bool holes = false;
+    for (fa_row *row = rows; row < rows + count; row++) {
+        const char *line = base + fa_row_offset(mask, row);
+        if (line != last && slots)
+            kept = recall((void *)(slots + fa_row_offset(stored, row)), line, mask->column, s->keys);
+        else if (line != last)
+            kept = scan(line, mask->column, s->keys);
+        last = line;
+        row->first = fa_max(row->first, kept.first), row->end = fa_min(row->end, kept.end);
+        holes |= kept.holes;
+    }
+    return holes;
+}
+
+fa_band fa_describe_rows(const fa_sequence *s, int64_t kv_head, int64_t first_row, int count,
+                         fa_row *rows) {
+    const fa_problem *p = s->problem;
+    int64_t group = p->heads / p->kv_heads, number = first_row / group, member = first_row % group;
+    for (fa_row *row = rows; row < rows + count; row++) {
+        *row = (fa_row){p->picked ? p->picked[number] : number, kv_head * group + member, 0,
+                        s->live_keys};
+        if (++member == group) member = 0, number++;
+    }
+    fa_band band = {0, s->live_keys, 0, s->live_keys, {false, false}};
+    if (!(p->has_left || p->has_right || p->q_lengths.data || p->masks[0].data || p->masks[1].data))
+        return band;
+
+    for (fa_row *row = rows; row < rows + count; row++) {
+        fa_query_band(s, row->query, &row->first, &row->end);
+        if (row->query >= s->live_queries) row->end = 0;
+    }
+    for (int which = 0; which < 2; which++)
+        if (p->masks[which].data) band.holes[which] = apply_mask(s, which, rows, count);
+    band.first = s->live_keys, band.end = 0;
+    for (const fa_row *row = rows; row < rows + count; row++) {
+        band.common_first = fa_max(band.common_first, row->first);
+        band.common_end = fa_min(band.common_end, row->end);
+        if (row->first >= row->end) continue;
+        band.first = fa_min(band.first, row->first), band.end = fa_max(band.end, row->end);
+    }
+    return band;
+}
+
+// Gives the summaries an axis only where the mask has one.
+static ptrdiff_t add_axis(ptrdiff_t *bytes, ptrdiff_t mask_stride, int64_t size) {
+    ptrdiff_t stride = mask_stride ? *bytes : 0;
+    if (mask_stride) *bytes *= size;
+    return stride;
+}
+
+bool fa_summarize_masks(const fa_problem *p, fa_array summaries[2]) {
+    summaries[0].data = summaries[1].data = NULL;
+    for (int which = 0; which < 2; which++) {
+        const fa_array *mask = &p->masks[which];
+        fa_array *stored = &summaries[which];
+        if (!mask->data || !mask->column || p->keys > INT32_MAX) continue;
+        ptrdiff_t bytes = sizeof(atomic_uint_least64_t);
+        stored->row = add_axis(&bytes, mask->row, p->queries);
+        stored->head = add_axis(&bytes, mask->head, p->heads);
+        for (int axis = 0; axis < p->batch.axes; axis++)
+            stored->batch[axis] = add_axis(&bytes, mask->batch[axis], p->batch.sizes[axis]);
+        if (!bytes || (bytes > 1 << 20 && p->keys < 800)) continue;
+        if (!(stored->data = calloc((size_t)bytes, 1))) return false;
+    }
+    return true;
+}

@@ -1,0 +1,52 @@
+// AVX-512 F, DQ, BW and VL; and BF16, if BFLOAT16_PAIRS is set.
+#include <immintrin.h>
+
+#define VECTOR_BYTES 64
+#include "vector.h"
+
+#if FA_DOUBLE
+INLINE vec splat(real x) { return _mm512_set1_pd(x); }
+INLINE vec fmadd(vec a, vec b, vec c) { return _mm512_fmadd_pd(a, b, c); }
+INLINE vec maximum(vec a, vec b) { return _mm512_max_pd(a, b); }
+INLINE vec minimum(vec a, vec b) { return _mm512_min_pd(a, b); }
+#else
+INLINE vec splat(real x) { return _mm512_set1_ps(x); }
+INLINE vec fmadd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec maximum(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec minimum(vec a, vec b) { return _mm512_min_ps(a, b); }
+#endif
+
+INLINE void exchange(vec *a, vec *b, int bytes) {
+    __m512 x = (__m512)*a, y = (__m512)*b;
+    if (bytes == 32) {
+        *a = (vec)_mm512_shuffle_f32x4(x, y, 0x44), *b = (vec)_mm512_shuffle_f32x4(x, y, 0xee);
+    } else if (bytes == 8) {
+        *a = (vec)_mm512_unpacklo_pd((__m512d)x, (__m512d)y);
+        *b = (vec)_mm512_unpackhi_pd((__m512d)x, (__m512d)y);
+    } else {
+        const words by_4 = {0, 16, 2, 18, 4, 20, 6, 22, 8, 24, 10, 26, 12, 28, 14, 30};
+        const words by_16 = {0, 1, 2, 3, 16, 17, 18, 19, 8, 9, 10, 11, 24, 25, 26, 27};
+        words even = bytes == 4 ? by_4 : by_16, odd = even + (uint32_t)bytes / 4;
+        *a = (vec)_mm512_permutex2var_ps(x, (__m512i)even, y);
+        *b = (vec)_mm512_permutex2var_ps(x, (__m512i)odd, y);
+    }
+}
+
+INLINE words widen_8_bits(const void *from) { return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
+INLINE words widen_16_bits(const void *from) { return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
+INLINE floats widen_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE void narrow_float16(void *to, floats x) {
+    _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#ifdef BFLOAT16_PAIRS
+// Each lane of a and b holds two bfloat16 numbers. Adds both of their products to c.
+INLINE vec fmadd_pairs(vec a, vec b, vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+
+// Rounds both to bfloat16, and joins them lane by lane.
+INLINE vec make_pairs(vec low, vec high) {
+    const words order = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    __m512i halves_in_turn = (__m512i)(order | (order + 16) << 16);
+    return (vec)_mm512_permutexvar_epi16(halves_in_turn, (__m512i)_mm512_cvtne2ps_pbh(high, low));
+}
+#endif

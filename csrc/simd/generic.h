@@ -1,0 +1,57 @@
+// Any CPU: 16-byte vectors, which the compiler maps to what the baseline has.
+#define VECTOR_BYTES 16
+#include "vector.h"
+
+INLINE vec splat(real x) {
+    vec all = {0};
+    UNROLLED(i, LANES) all[i] = x;
+    return all;
+}
+
+INLINE vec fmadd(vec a, vec b, vec c) { return a * b + c; }
+INLINE vec maximum(vec a, vec b) { return WHERE(a > b, a, b); }
+INLINE vec minimum(vec a, vec b) { return WHERE(a < b, a, b); }
+
+INLINE void exchange(vec *a, vec *b, int bytes) {
+    floats x = (floats)*a, y = (floats)*b;
+    if (bytes == 8) {
+        *a = (vec)(floats){x[0], x[1], y[0], y[1]}, *b = (vec)(floats){x[2], x[3], y[2], y[3]};
+    } else {
+        *a = (vec)(floats){x[0], y[0], x[2], y[2]}, *b = (vec)(floats){x[1], y[1], x[3], y[3]};
+    }
+}
+
+INLINE words widen_8_bits(const void *from) {
+    const uint8_t *x = from;
+    return (words){x[0], x[1], x[2], x[3]};
+}
+
+INLINE words widen_16_bits(const void *from) {
+    halves x;
+    memcpy(&x, from, sizeof x);
+    return __builtin_convertvector(x, words);
+}
+
+INLINE words pick(signed_words condition, words yes, words no) {
+    return (words)blend((bits)condition, (vec)yes, (vec)no);
+}
+
+// Subnormal halves go through an integer conversion, which flush-to-zero does not touch.
+INLINE floats widen_float16(const void *from) {
+    words half = widen_16_bits(from), size = half & 0x7fff;
+    words normal = (size << 13) + ((127 - 15) << 23), special = size << 13 | 0x7f800000;
+    words subnormal = (words)(__builtin_convertvector((signed_words)size, floats) * 0x1p-24f);
+    words wide = pick(size < 0x400, subnormal, pick(size < 0x7c00, normal, special));
+    return (floats)(wide | (half & 0x8000) << 16);
+}
+
+// Adding 1/2 rounds a small number to a multiple of 2^-24, which is a subnormal half's unit.
+INLINE void narrow_float16(void *to, floats x) {
+    words size = (words)x & 0x7fffffff, infinity = (words){0} + 0x7c00;
+    words normal = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    words subnormal = (words)((floats)size + 0.5f) - 0x3f000000;
+    words special = pick(size > 0x7f800000, infinity | 0x200, infinity);
+    words half = pick(size < 0x38800000, subnormal, pick(size < 0x47800000, normal, special));
+    halves result = __builtin_convertvector(half | ((words)x >> 16 & 0x8000), halves);
+    memcpy(to, &result, sizeof result);
+}

@@ -1,0 +1,36 @@
+// NEON on 64-bit Arm.
+#include <arm_neon.h>
+
+#define VECTOR_BYTES 16
+#include "vector.h"
+
+#if FA_DOUBLE
+INLINE vec splat(real x) { return vdupq_n_f64(x); }
+INLINE vec fmadd(vec a, vec b, vec c) { return vfmaq_f64(c, b, a); }
+INLINE vec maximum(vec a, vec b) { return vmaxq_f64(a, b); }
+INLINE vec minimum(vec a, vec b) { return vminq_f64(a, b); }
+#else
+INLINE vec splat(real x) { return vdupq_n_f32(x); }
+INLINE vec fmadd(vec a, vec b, vec c) { return vfmaq_f32(c, b, a); }
+INLINE vec maximum(vec a, vec b) { return vmaxq_f32(a, b); }
+INLINE vec minimum(vec a, vec b) { return vminq_f32(a, b); }
+#endif
+
+INLINE void exchange(vec *a, vec *b, int bytes) {
+    if (bytes == 8) {
+        uint64x2_t x = (uint64x2_t)*a, y = (uint64x2_t)*b;
+        *a = (vec)vtrn1q_u64(x, y), *b = (vec)vtrn2q_u64(x, y);
+    } else {
+        uint32x4_t x = (uint32x4_t)*a, y = (uint32x4_t)*b;
+        *a = (vec)vtrn1q_u32(x, y), *b = (vec)vtrn2q_u32(x, y);
+    }
+}
+
+INLINE words widen_8_bits(const void *from) {
+    uint32_t four;
+    memcpy(&four, from, sizeof four);
+    return (words)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four))));
+}
+INLINE words widen_16_bits(const void *from) { return (words)vmovl_u16(vreinterpret_u16_u8(vld1_u8(from))); }
+INLINE floats widen_float16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
+INLINE void narrow_float16(void *to, floats x) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(x))); }

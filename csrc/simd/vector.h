@@ -1,0 +1,75 @@
+// The vector types, and the operations that GNU C spells the same way on every instruction set.
+// An instruction set's header defines VECTOR_BYTES, includes this, and defines what is declared at
+// the end. FA_DOUBLE picks the arithmetic type, `real`.
+#include <float.h>
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define OUTLINE static __attribute__((noinline))
+// A loop over a constant count that must vanish, so that the arrays it indexes become registers.
+#ifdef __clang__
+#define UNROLLED(i, count) _Pragma("clang loop unroll(full)") for (int i = 0; i < (count); i++)
+#else
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+#endif
+
+#if FA_DOUBLE
+typedef double real;
+typedef uint64_t real_bits;
+#define REAL_TYPE FA_FLOAT64
+#define REAL_MAX DBL_MAX
+#else
+typedef float real;
+typedef uint32_t real_bits;
+#define REAL_TYPE FA_FLOAT32
+#define REAL_MAX FLT_MAX
+#endif
+
+enum { LANES = VECTOR_BYTES / sizeof(real), FLOAT_LANES = VECTOR_BYTES / sizeof(float) };
+
+typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
+typedef real_bits bits __attribute__((vector_size(VECTOR_BYTES)));
+typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t signed_words __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES / 2)));
+typedef real loose_vec __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
+
+INLINE vec load(const void *from) { return *(const loose_vec *)from; }
+INLINE void store(void *to, vec x) { *(loose_vec *)to = x; }
+
+// `condition` is a comparison of vectors.
+#define WHERE(condition, yes, no) blend((bits)(condition), yes, no)
+INLINE vec blend(bits mask, vec yes, vec no) {
+    return (vec)((mask & (bits)yes) | (~mask & (bits)no));
+}
+
+INLINE bool any_lane(bits mask) {
+    real_bits any = 0;
+    UNROLLED(i, LANES) any |= mask[i];
+    return any;
+}
+
+INLINE vec lane_numbers(void) {
+    vec numbers = {0};
+    UNROLLED(i, LANES) numbers[i] = (real)i;
+    return numbers;
+}
+
+// Every lane is x, bit for bit.
+INLINE vec splat(real x);
+// a * b + c
+INLINE vec fmadd(vec a, vec b, vec c);
+// Each gives NaN where b is NaN. Where only a is, either operand will do.
+INLINE vec maximum(vec a, vec b);
+INLINE vec minimum(vec a, vec b);
+// Cuts both into blocks of `bytes`, a constant, and swaps a's odd blocks with b's even ones.
+INLINE void exchange(vec *a, vec *b, int bytes);
+// These read or write FLOAT_LANES elements, at any alignment.
+INLINE words widen_8_bits(const void *from);
+INLINE words widen_16_bits(const void *from);
+INLINE floats widen_float16(const void *from);
+INLINE void narrow_float16(void *to, floats x);

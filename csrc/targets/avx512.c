@@ -1,0 +1,9 @@
+#include "../simd/avx512.h"
+#include "avx512_sizes.h"
+
+#if FA_DOUBLE
+#define KERNELS fa_avx512_float64
+#else
+#define KERNELS fa_avx512_float32
+#endif
+#include "../kernel/kernels.h"
