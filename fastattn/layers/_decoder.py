@@ -1,0 +1,285 @@
+"""The Transformer's decoder layer, on whole sequences or step by step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ._block import Block
+from ._inputs import Floats, batch_shape, flag, given_options, sequences
+from ._multi_head import MultiHeadAttention, undone_on_error
+from ._weights import Weights
+
+
+class DecoderLayer:
+    """Causal self-attention, attention to an encoder's output, then a feed-forward net.
+
+    Build one with `from_state_dict`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from fastattn.layers import DecoderLayer
+    >>> random = np.random.default_rng(0).standard_normal
+    >>> weights = {f"norm{i}.weight": np.ones(8) for i in (1, 2, 3)}
+    >>> for name in "self_attn", "multihead_attn":
+    ...     weights[f"{name}.in_proj_weight"] = random((24, 8))
+    >>> for name in "self_attn.out_proj", "multihead_attn.out_proj", "linear1", "linear2":
+    ...     weights[f"{name}.weight"] = random((8, 8))
+    >>> layer = DecoderLayer.from_state_dict(
+    ...     weights, num_heads=2, norm_first=True, activation="relu"
+    ... )
+    >>> x, memory = random((1, 3, 8)), random((1, 5, 8))
+    >>> state = layer.start(memory)
+    >>> steps = [layer.step(x[:, i : i + 1], state) for i in range(3)]
+    >>> np.allclose(np.concatenate(steps, axis=1), layer(x, memory))
+    True
+    """
+
+    def __init__(self, own: MultiHeadAttention, cross: MultiHeadAttention, block: Block) -> None:
+        self._own, self._cross, self._block = own, cross, block
+
+    @classmethod
+    def from_state_dict(
+        cls,
+        weights: Mapping[str, Any],
+        *,
+        num_heads: int,
+        norm_first: bool,
+        activation: Literal["relu", "gelu"],
+        eps: float = 1e-5,
+        prefix: str = "",
+    ) -> Self:
+        """Load the weights of a ``torch.nn.TransformerDecoderLayer``.
+
+        Parameters
+        ----------
+        weights : mapping of str to array_like
+            Those of ``self_attn``, ``multihead_attn``, ``linear1``, ``linear2`` and ``norm1`` to
+            ``norm3``, with all of their biases or none.
+        num_heads, norm_first, activation, eps, prefix
+            As in `EncoderLayer.from_state_dict`.
+
+        Raises
+        ------
+        ValueError
+            If a weight is missing or misshapen, or would be ignored.
+        """
+        reader = Weights(weights, prefix)
+        own = MultiHeadAttention._read(reader, "self_attn.", num_heads, "E")
+        cross = MultiHeadAttention._read(reader, "multihead_attn.", num_heads, "C")
+        block = Block(reader, 3, norm_first, activation, eps)
+        reader.finish()
+        return cls(own, cross, block)
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        memory: ArrayLike,
+        *,
+        memory_key_mask: ArrayLike | None = None,
+        return_weights: bool = False,
+        causal: bool = True,
+        scale: float | None = None,
+        mask: ArrayLike | None = None,
+        key_mask: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        window: tuple[int | None, int | None] | None = None,
+        q_offset: ArrayLike | None = None,
+        kv_lengths: ArrayLike | None = None,
+        softcap: float | None = None,
+        alibi_slopes: ArrayLike | None = None,
+        sinks: ArrayLike | None = None,
+        threads: int | None = None,
+    ) -> Any:
+        """Run the layer on whole sequences.
+
+        Parameters
+        ----------
+        x : array_like, shape (..., L, E)
+        memory : array_like, shape (..., S, E)
+            The encoder's output.
+        memory_key_mask : array_like, shape (..., S), optional
+            True or 1 **keeps** a token of `memory`. In this and the other masks, PyTorch's
+            layer means the opposite.
+        return_weights : bool
+            Also return each head's attention weights.
+        causal : bool
+            True by default, unlike in PyTorch.
+        scale, mask, key_mask, bias, window, q_offset, kv_lengths, softcap, alibi_slopes, sinks
+            For the self-attention, as in `fastattn.attention`.
+        threads : int, optional
+            For both attentions.
+
+        Returns
+        -------
+        result : ndarray, shape (..., L, E)
+        self_weights : ndarray, shape (..., num_heads, L, L)
+        memory_weights : ndarray, shape (..., num_heads, L, S)
+            The last two only with ``return_weights=True``.
+        """
+        options = given_options(locals()) | {"causal": flag("causal", causal)}
+        return_weights = flag("return_weights", return_weights)
+        block = self._block
+        x = sequences("x", x, block.width, block.dtype)
+        memory = self._as_memory(memory)
+        batch = batch_shape(x=x, memory=memory)
+        keep = _memory_key_mask(memory_key_mask, (*batch, memory.shape[-2]))
+        x = np.ascontiguousarray(np.broadcast_to(x, batch + x.shape[-2:]))
+        update, self_weights = self._own._attend(
+            *self._own._project(block.enter(0, x)), options, return_weights
+        )
+        projected = _Memory(*self._cross._keys_and_values(memory), keep)
+        result, memory_weights = self._finish(x, update, projected, threads, return_weights)
+        return (result, self_weights, memory_weights) if return_weights else result
+
+    def start(self, memory: ArrayLike, memory_key_mask: ArrayLike | None = None) -> DecoderState:
+        """Begin decoding: project the encoder's output once, and make an empty cache.
+
+        Parameters
+        ----------
+        memory : array_like, shape (batch, S, E), or (S, E) for a batch of one
+        memory_key_mask : array_like, shape (batch, S), optional
+            True or 1 **keeps** a token of `memory`.
+
+        Returns
+        -------
+        state
+            For this layer's `step`. It has ``reorder(indices)`` and ``truncate(lengths)``.
+        """
+        memory = self._as_memory(memory)
+        if memory.ndim > 3:
+            raise ValueError(
+                f"memory has shape {memory.shape}, but must have one batch axis at most"
+            )
+        memory = memory[None] if memory.ndim == 2 else memory
+        keep = _memory_key_mask(memory_key_mask, memory.shape[:-1])
+        # Every step reads all of these, so give each head's rows one run of memory.
+        k, v = (
+            x.swapaxes(1, 2).copy().swapaxes(1, 2) for x in self._cross._keys_and_values(memory)
+        )
+        return DecoderState(self, _Memory(k, v, keep))
+
+    def step(
+        self,
+        x: ArrayLike,
+        state: DecoderState,
+        *,
+        causal: bool = True,
+        scale: float | None = None,
+        mask: ArrayLike | None = None,
+        key_mask: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        window: tuple[int | None, int | None] | None = None,
+        q_offset: ArrayLike | None = None,
+        softcap: float | None = None,
+        alibi_slopes: ArrayLike | None = None,
+        sinks: ArrayLike | None = None,
+        threads: int | None = None,
+    ) -> Floats:
+        """Run the layer on the next tokens, and add them to `state`. A failed step adds nothing.
+
+        Parameters
+        ----------
+        x : array_like, shape (batch, n, E), or (n, E) for a batch of one
+        state
+            What this layer's `start` returned.
+        causal, scale, mask, key_mask, bias, window, q_offset, softcap, alibi_slopes, sinks, threads
+            As for a whole sequence. A key axis covers all the tokens so far, these included.
+
+        Returns
+        -------
+        ndarray
+            With the shape of `x`.
+        """
+        options = given_options(locals()) | {"causal": flag("causal", causal)}
+        if not isinstance(state, DecoderState):
+            raise TypeError(f"state must be the result of start, not {type(state).__name__}")
+        if state._layer is not self:
+            raise ValueError("state was started by another layer; each layer needs its own")
+        block = self._block
+        x = sequences("x", x, block.width, block.dtype)
+        with undone_on_error(state._cache):
+            update, _ = self._own._extend(block.enter(0, x), state._cache, options, False)
+            if x.ndim == 2:
+                return self._finish(x[None], update[None], state._memory, threads, False)[0][0]
+            return self._finish(x, update, state._memory, threads, False)[0]
+
+    def _as_memory(self, memory: ArrayLike) -> Floats:
+        return sequences("memory", memory, self._cross._kv.inputs, self._block.dtype)
+
+    def _finish(
+        self, x: Floats, update: Floats, memory: _Memory, threads: int | None, weigh: bool
+    ) -> tuple[Floats, Floats | None]:
+        """Do all that follows the self-attention, whose result is `update`."""
+        block, cross = self._block, self._cross
+        x = block.leave(0, x, update)
+        options = {"key_mask": memory.keep, "threads": threads}
+        q = cross._queries(block.enter(1, x))
+        update, weights = cross._attend(q, memory.k, memory.v, options, weigh)
+        return block.feed_forward(block.leave(1, x, update)), weights
+
+
+class _Memory(NamedTuple):
+    k: Floats
+    v: Floats
+    keep: NDArray[np.bool_] | None
+
+
+class DecoderState:
+    """What one `DecoderLayer` remembers between steps."""
+
+    def __init__(self, layer: DecoderLayer, memory: _Memory) -> None:
+        self._layer, self._memory = layer, memory
+        self._cache = layer._own._new_cache(len(memory.k))
+        self._sources = np.arange(len(memory.k))  # Which of the first memories each sequence has.
+
+    def reorder(self, indices: ArrayLike) -> None:
+        """Gather sequences, with their memories, as beam search needs.
+
+        Parameters
+        ----------
+        indices : array_like of int
+            They may repeat, and their count is the new batch size.
+        """
+        self._cache.reorder(indices)
+        order = np.asarray(indices, np.intp)
+        sources = self._sources[order]
+        # Beams mostly change places with beams of the same input, and then no memory moves.
+        if not np.array_equal(sources, self._sources):
+            k, v, keep = self._memory
+            k, v = (x.swapaxes(1, 2)[order].swapaxes(1, 2) for x in (k, v))
+            self._memory = _Memory(k, v, None if keep is None else keep[order])
+            self._sources = sources
+
+    def truncate(self, lengths: ArrayLike) -> None:
+        """Forget the latest tokens, such as a rejected draft.
+
+        Parameters
+        ----------
+        lengths : int, or one for each sequence
+            How many tokens to keep.
+        """
+        self._cache.truncate(lengths)
+
+
+def _memory_key_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> NDArray[np.bool_] | None:
+    """Return a copy of `mask` with the full `shape`, checked under its own name."""
+    if mask is None:
+        return None
+    array = np.asarray(mask)
+    if array.dtype.kind not in "biu":
+        raise TypeError(f"memory_key_mask must hold bools or 0/1 integers, not {array.dtype}")
+    if ((array != 0) & (array != 1)).any():
+        raise ValueError(
+            f"memory_key_mask must hold only 0 and 1, not {array.min()} to {array.max()}"
+        )
+    try:
+        return np.broadcast_to(array, shape).astype(bool)
+    except ValueError:
+        raise ValueError(
+            f"memory_key_mask has shape {array.shape}, but must broadcast to {shape}"
+        ) from None
