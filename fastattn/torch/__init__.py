@@ -1,0 +1,17 @@
+"""Attention on PyTorch's CPU tensors, with autograd. Needs the ``torch`` extra."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as _error:
+    if _error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "fastattn.torch needs PyTorch: install fastattn[torch], "
+        'with pip install ".[torch]" in the source folder',
+        name="torch",
+    ) from _error
+
+from ._attention import attention, attention_varlen
+from ._sdpa import scaled_dot_product_attention
+
+__all__ = ["attention", "attention_varlen", "scaled_dot_product_attention"]

@@ -1,0 +1,105 @@
+"""Runs the extension on plain CPU tensors: allocates the results and lends it the memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from .. import _core
+
+#: The options that are set, under the names that the extension knows, with tensors for arrays.
+Options = dict[str, Any]
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def new_result(q: Tensor, k: Tensor, v: Tensor, options: Options, order: str) -> Tensor:
+    """Allocate the result of attention.
+
+    `order` is its order in memory: "contiguous"; "like_q", where it has the shape and type of
+    `q`; or "tokens_first", where a (B, H, L, Dv) result lies as (B, L, H, Dv).
+    Shapes that do not fit together are left for the extension to refuse.
+    """
+    if order == "like_q":
+        return torch.empty_like(q)
+    q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
+    if len(q_shape) == len(k_shape) == len(v_shape) == 4 and q_shape[0] == k_shape[0] == v_shape[0]:
+        shape = q_shape[:3] + v_shape[3:]
+    else:
+        shape = _broadcast_result(q_shape, k_shape, v_shape, options)
+    dtype = q.dtype
+    if not dtype == k.dtype == v.dtype:
+        dtype = torch.float64 if torch.float64 in (dtype, k.dtype, v.dtype) else torch.float32
+    if order == "tokens_first" and len(shape) == 4:
+        _, H, L, Dv = shape
+        return q.new_empty_strided(shape, (L * H * Dv, Dv, H * Dv, 1), dtype=dtype)
+    return q.new_empty(shape, dtype=dtype)
+
+
+def _broadcast_result(
+    q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], options: Options
+) -> tuple[int, ...]:
+    ndim = max(len(q), len(k), len(v))
+    if len(q) == 2 < ndim:
+        q = (q[0], 1, q[1]) if options.get("layout") == "LHD" else (1, *q)
+    batch = [1] * (ndim - 3)
+    for shape in (q, k, v):
+        for axis, size in enumerate(shape[:-3], ndim - len(shape)):
+            if size != 1:
+                batch[axis] = size
+    return (*batch, *q[-3:-1], *v[-1:])
+
+
+def new_sums(out: Tensor, *tail: int) -> Tensor:
+    """Allocate `tail` numbers for each row of `out`, in the type in which the kernels add."""
+    dtype = torch.float64 if out.dtype == torch.float64 else torch.float32
+    return out.new_empty((*out.shape[:-1], *tail), dtype=dtype)
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    out: Tensor,
+    lse: Tensor | None,
+    stats: Tensor | None,
+) -> None:
+    """Fill `out`, and `lse` and the row statistics for `backward` where they are given."""
+    _core.forward(
+        to_dlpack(q),
+        to_dlpack(k),
+        to_dlpack(v),
+        _lend(options),
+        to_dlpack(out),
+        None if lse is None else to_dlpack(lse),
+        None if stats is None else to_dlpack(stats),
+    )
+
+
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    out: Tensor,
+    stats: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    gradients: Sequence[Tensor | None],
+) -> None:
+    """Fill `gradients`: those of q, k, v, bias and sinks, or None for any that is not wanted."""
+    rest = [None if x is None else to_dlpack(x) for x in (out, stats, d_out, d_lse, *gradients)]
+    _core.backward(to_dlpack(q), to_dlpack(k), to_dlpack(v), _lend(options), *rest)
+
+
+def _lend(options: Options) -> Options:
+    # PyTorch's workers still spin after the last matrix product, so the tasks are given to them.
+    lent: Options = {"openmp": True, "threads": torch.get_num_threads()}
+    for name, value in options.items():
+        lent[name] = to_dlpack(value) if isinstance(value, Tensor) else value
+    return lent

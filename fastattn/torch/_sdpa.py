@@ -1,0 +1,182 @@
+"""The drop-in for `torch.nn.functional.scaled_dot_product_attention`.
+
+It serves the calls that it knows PyTorch to accept and hands over the rest, so that a refusal is
+PyTorch's own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from ._dispatch import PLAIN_TYPES, attend, autocast, is_transformed
+from ._kernel import FLOATS, Options
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Compute `torch.nn.functional.scaled_dot_product_attention` on fastattn's kernels.
+
+    PyTorch is handed any call that they cannot express, such as one on another device or with a
+    tensor subclass, and any call that it refuses.
+
+    Parameters
+    ----------
+    query, key, value : Tensor
+        ``(..., H, L, D)``, ``(..., Hkv, S, D)`` and ``(..., Hkv, S, Dv)``, of one type.
+    attn_mask : Tensor, optional
+        Broadcasts to ``(..., H, L, S)``. True keeps a key, and a float is added to its score.
+    dropout_p : float
+        The share of weights to drop. The pattern follows `torch.manual_seed`, but is not PyTorch's.
+    is_causal : bool
+        Query ``i`` sees keys ``0..i``.
+    scale : float, optional
+        By default ``1 / sqrt(D)``.
+    enable_gqa : bool
+        Allows any ``Hkv`` that divides ``H``.
+
+    Returns
+    -------
+    Tensor
+        ``(..., H, L, Dv)``, in the memory order that PyTorch would give it.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from fastattn.torch import scaled_dot_product_attention
+    >>> q, k, v = torch.randn(3, 1, 4, 100, 32)
+    >>> ours = scaled_dot_product_attention(q, k, v, is_causal=True)
+    >>> theirs = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    >>> torch.allclose(ours, theirs, atol=1e-5)
+    True
+    """
+    tensors = [query, key, value] if attn_mask is None else [query, key, value, attn_mask]
+    if (
+        _are_dense_on_cpu(tensors)
+        and type(is_causal) is bool
+        and type(enable_gqa) is bool
+        and type(dropout_p) in (float, int)
+        and 0 <= dropout_p < 1
+        and (scale is None or (type(scale) in (float, int) and abs(scale) < math.inf))
+        # Whoever picks PyTorch's plain backend wants what only it has, such as second derivatives.
+        and torch._C._get_flash_sdp_enabled()
+        and not is_transformed()
+    ):
+        if torch.is_autocast_enabled("cpu"):
+            tensors = [autocast(x) for x in tensors]
+        options: Options = {"causal": True, "q_offset": 0} if is_causal else {}
+        if scale is not None:
+            options["scale"] = float(scale)
+        if dropout_p:
+            options["dropout"] = dropout_p
+        result = _serve(options, enable_gqa, *tensors)
+        if result is not None:
+            return result
+
+    arguments: tuple[Any, ...] = (query, key, value, attn_mask, dropout_p, is_causal)
+    keywords: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+    # A program may have put this function in the place of PyTorch's. CausalBias then answers only
+    # to this one, and PyTorch's would read its uninitialised storage.
+    in_place: Any = torch.nn.functional.scaled_dot_product_attention
+    if in_place is scaled_dot_product_attention and has_torch_function(tensors):
+        return handle_torch_function(in_place, tensors, *arguments, **keywords)  # type: ignore[no-any-return]
+    return torch._C._nn.scaled_dot_product_attention(*arguments, **keywords)
+
+
+def _are_dense_on_cpu(tensors: list[Tensor]) -> bool:
+    for x in tensors:
+        if type(x) not in PLAIN_TYPES or not x.is_cpu or x.is_nested or x.layout != torch.strided:
+            return False
+    return True
+
+
+def _serve(
+    options: Options, grouped: bool, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
+) -> Any:
+    """Return the result, or None to leave the call to PyTorch."""
+    dtype = q.dtype
+    if not (dtype == k.dtype == v.dtype and dtype in FLOATS):
+        return None
+    q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
+    if 0 in q_shape + k_shape + v_shape:
+        return None
+    # PyTorch has a fused kernel for these calls. Its result lies in memory as q does, and only it
+    # takes a mask beside is_causal. The others get a contiguous result.
+    fused = (
+        len(q_shape) == len(k_shape) == 4
+        and k_shape == v_shape
+        and q_shape[0] == k_shape[0]
+        and q_shape[3] == k_shape[3]
+        and (q_shape[1] % k_shape[1] == 0 if grouped else q_shape[1] == k_shape[1])
+    )
+    scores = q_shape[:3] + k_shape[2:3] if fused else _scores(q_shape, k_shape, v_shape, grouped)
+    if scores is None:
+        return None
+    if not fused:
+        q, k, v = _share_heads(q, k, v)
+    fused = fused and "dropout" not in options and q.stride(3) == k.stride(3) == v.stride(3) == 1
+
+    if mask is not None:
+        if (
+            mask.dtype not in (torch.bool, torch.float32, dtype)
+            or _broadcast(mask.shape, scores) != scores
+            or (mask.ndim < 2 and len(q_shape) == 4)
+        ):
+            return None
+        fused = fused and mask.ndim != 3 and not mask.requires_grad
+        if "causal" in options and not fused:
+            return None
+        options["mask" if mask.dtype == torch.bool else "bias"] = mask
+    return attend(q, k, v, options, "like_q" if fused else "contiguous")
+
+
+def _scores(
+    q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], grouped: bool
+) -> tuple[int, ...] | None:
+    """Return the shape of the scores, or None unless the three shapes fit together."""
+    if min(len(q), len(k), len(v)) < (3 if grouped else 2) or q[-1] != k[-1] or k[-2] != v[-2]:
+        return None
+    if grouped:
+        if q[-3] % k[-3] or q[-3] % v[-3] or _broadcast(k[-3:-2], v[-3:-2]) is None:
+            return None
+        k, v = (*k[:-3], 1, *k[-2:]), (*v[:-3], 1, *v[-2:])
+    heads = _broadcast(q[:-2], k[:-2])
+    if heads is None or _broadcast(heads, v[:-2]) is None:
+        return None
+    return (*heads, q[-2], k[-2])
+
+
+def _broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:
+    if len(a) > len(b):
+        a, b = b, a
+    shape = list(b)
+    for axis, size in enumerate(a, len(b) - len(a)):
+        if size != 1:
+            if shape[axis] != 1 and shape[axis] != size:
+                return None
+            shape[axis] = size
+    return tuple(shape)
+
+
+def _share_heads(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """Broadcast single heads, which PyTorch allows of q and of just one of k and v."""
+    heads = [x.shape[-3] if x.ndim > 2 else 1 for x in (q, k, v)]
+    kv_heads = max(heads[1:])
+    return [
+        x.expand(*x.shape[:-3], kv_heads, *x.shape[-2:]) if count < kv_heads else x
+        for x, count in zip((q, k, v), heads, strict=True)
+    ]

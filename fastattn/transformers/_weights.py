@@ -1,0 +1,51 @@
+"""Attention for ``output_attentions=True``, where the weights have to be part of the graph."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..torch._dispatch import attend
+from ..torch._kernel import Options
+from ._masks import visible
+
+
+def attention_with_weights(
+    q: Tensor, k: Tensor, v: Tensor, options: Options
+) -> tuple[Tensor, Tensor]:
+    """Return the result and the ``(B, H, L, S)`` weights.
+
+    Distillation differentiates the weights and attribution reads their gradient, so in training
+    the result is computed from them. In inference it has the same bits as without them.
+    """
+    weights = _weights(q, k, options).to(v.dtype)
+    if "dropout" in options:
+        weights = torch.nn.functional.dropout(weights, options["dropout"])
+    elif not weights.requires_grad:
+        return attend(q, k, v, options, "tokens_first"), weights
+    return _grouped_product(weights, v), weights
+
+
+def _weights(q: Tensor, k: Tensor, options: Options) -> Tensor:
+    sums = torch.promote_types(q.dtype, torch.float32)
+    scores = _grouped_product(q.to(sums), k.to(sums).mT).to(sums)
+    scores = scores * options.get("scale", q.shape[-1] ** -0.5)
+    if "softcap" in options:
+        scores = options["softcap"] * torch.tanh(scores / options["softcap"])
+    if "bias" in options:
+        scores = scores + options["bias"]
+    L, S = scores.shape[-2:]
+    scores = scores.masked_fill(~visible(options, L, S), -math.inf)
+    if "sinks" in options:
+        sinks = options["sinks"][..., None, None].expand(*scores.shape[:-1], 1)
+        scores = torch.cat([scores, sinks], dim=-1)
+    empty = (scores == -math.inf).all(dim=-1, keepdim=True)
+    return scores.masked_fill(empty, 0).softmax(dim=-1).masked_fill(empty, 0)[..., :S]
+
+
+def _grouped_product(rows: Tensor, shared: Tensor) -> Tensor:
+    """Multiply each head of `rows` by its group's head of `shared`."""
+    grouped = rows.unflatten(-3, (shared.shape[-3], -1))
+    return (grouped @ shared.unsqueeze(-3)).flatten(-4, -3)
