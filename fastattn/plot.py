@@ -22,7 +22,7 @@ except ImportError as error:
         "`pip install matplotlib`"
     ) from error
 
-from .layers._inputs import integer, real_array
+from .layers._inputs import detached, integer, real_array
 
 __all__ = ["attention_map"]
 
@@ -122,7 +122,7 @@ def attention_map(
 
 
 def _as_maps(weights: Any) -> NDArray[np.float64]:
-    maps = _plain("weights", weights)
+    maps = real_array("weights", detached(weights), or_bools=True)
     if maps.ndim not in (2, 3) or maps.size == 0:
         hint = "; pick one batch entry, as weights[0]" if maps.ndim > 3 else ""
         raise ValueError(
@@ -134,7 +134,7 @@ def _as_maps(weights: Any) -> NDArray[np.float64]:
 
 def _as_picture(image: Any) -> NDArray[np.float64]:
     """Return RGB or RGBA in 0..1."""
-    array = _plain("image", image)
+    array = real_array("image", detached(image))
     if array.size == 0 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
         raise ValueError(
             f"image has shape {array.shape}, but must be (height, width) or (height, width, 3 or 4)"
@@ -144,10 +144,6 @@ def _as_picture(image: Any) -> NDArray[np.float64]:
     if low < 0 or high > 1:
         picture = (picture - low) / (high - low)
     return np.dstack([picture] * 3) if picture.ndim == 2 else picture
-
-
-def _plain(name: str, x: Any) -> NDArray[Any]:
-    return real_array(name, x.detach() if getattr(x, "requires_grad", False) else x)
 
 
 def _labels(name: str, labels: Iterable[object] | None, count: int) -> list[str]:

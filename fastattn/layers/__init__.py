@@ -14,7 +14,6 @@ from ._multi_head import MultiHeadAttention
 from ._non_local import NonLocalBlock
 from ._positions import sinusoidal_positions
 
-
 __all__ = [
     "CBAM",
     "AdditiveAttention",

@@ -62,9 +62,7 @@ class AdditiveAttention:
         reader = Weights(weights, prefix)
         wq, bq = reader.linear("Wa", "E", "D")
         wk, bk = reader.linear("Ua", "C", "D")
-        v, _ = reader.linear(
-            "Va", "D", 1
-        )  # Its bias shifts all scores alike, which softmax undoes.
+        v, _ = reader.linear("Va", "D", 1)  # Its bias shifts all scores alike, to no effect.
         reader.finish()
         return cls(wq, wk, v[:, 0], b=bk if bq is None else bq if bk is None else bq + bk)
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Never, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ._block import Block
-from ._inputs import Floats, batch_shape, flag, given_options, sequences
+from ._inputs import Floats, batch_shape, flag, given_options, real_array, sequences
 from ._multi_head import MultiHeadAttention, undone_on_error
 from ._weights import Weights
 
@@ -39,8 +39,12 @@ class DecoderLayer:
     True
     """
 
-    def __init__(self, own: MultiHeadAttention, cross: MultiHeadAttention, block: Block) -> None:
-        self._own, self._cross, self._block = own, cross, block
+    _own: MultiHeadAttention
+    _cross: MultiHeadAttention
+    _block: Block
+
+    def __init__(self, *args: Never, **kwargs: Never) -> None:
+        raise TypeError("build this layer from its weights, with DecoderLayer.from_state_dict")
 
     @classmethod
     def from_state_dict(
@@ -68,12 +72,12 @@ class DecoderLayer:
         ValueError
             If a weight is missing or misshapen, or would be ignored.
         """
-        reader = Weights(weights, prefix)
-        own = MultiHeadAttention._read(reader, "self_attn.", num_heads, "E")
-        cross = MultiHeadAttention._read(reader, "multihead_attn.", num_heads, "C")
-        block = Block(reader, 3, norm_first, activation, eps)
+        reader, layer = Weights(weights, prefix), cls.__new__(cls)
+        layer._own = MultiHeadAttention._read(reader, "self_attn.", num_heads, "E")
+        layer._cross = MultiHeadAttention._read(reader, "multihead_attn.", num_heads, "C")
+        layer._block = Block(reader, 3, norm_first, activation, eps)
         reader.finish()
-        return cls(own, cross, block)
+        return layer
 
     def __call__(
         self,
@@ -270,7 +274,7 @@ def _memory_key_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> NDArray[
     """Return a copy of `mask` with the full `shape`, checked under its own name."""
     if mask is None:
         return None
-    array = np.asarray(mask)
+    array = real_array("memory_key_mask", mask, or_bools=True)
     if array.dtype.kind not in "biu":
         raise TypeError(f"memory_key_mask must hold bools or 0/1 integers, not {array.dtype}")
     if ((array != 0) & (array != 1)).any():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, Never, Self
 
 from numpy.typing import ArrayLike
 
@@ -33,8 +33,11 @@ class EncoderLayer:
     (2, 3, 8)
     """
 
-    def __init__(self, attention: MultiHeadAttention, block: Block) -> None:
-        self._attention, self._block = attention, block
+    _attention: MultiHeadAttention
+    _block: Block
+
+    def __init__(self, *args: Never, **kwargs: Never) -> None:
+        raise TypeError("build this layer from its weights, with EncoderLayer.from_state_dict")
 
     @classmethod
     def from_state_dict(
@@ -69,11 +72,11 @@ class EncoderLayer:
         ValueError
             If a weight is missing or misshapen, or would be ignored.
         """
-        reader = Weights(weights, prefix)
-        attention = MultiHeadAttention._read(reader, "self_attn.", num_heads, "E")
-        block = Block(reader, 2, norm_first, activation, eps)
+        reader, layer = Weights(weights, prefix), cls.__new__(cls)
+        layer._attention = MultiHeadAttention._read(reader, "self_attn.", num_heads, "E")
+        layer._block = Block(reader, 2, norm_first, activation, eps)
         reader.finish()
-        return cls(attention, block)
+        return layer
 
     def __call__(
         self,

@@ -35,7 +35,7 @@ def given_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in arguments.items() if name in _OPTIONS and x is not None}
 
 
-def real_array(name: str, x: Any) -> NDArray[Any]:
+def real_array(name: str, x: Any, *, or_bools: bool = False) -> NDArray[Any]:
     """Return `x` as a NumPy array of real numbers, without a copy where NumPy has its type."""
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; pass a plain array")
@@ -51,9 +51,14 @@ def real_array(name: str, x: Any) -> NDArray[Any]:
         array = np.from_dlpack(x) if only_dlpack else np.asarray(x)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise TypeError(f"{name} must be a CPU array of real numbers: {error}") from error
-    if array.dtype.kind not in "fiu" and array.dtype.name != "bfloat16":
+    if array.dtype.kind not in ("fiub" if or_bools else "fiu") and array.dtype.name != "bfloat16":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
     return array
+
+
+def detached(x: Any) -> Any:
+    """Return a tensor without its gradients, for arguments that no gradient is expected of."""
+    return x.detach() if getattr(x, "requires_grad", False) else x
 
 
 def sequences(name: str, x: Any, width: int | None, dtype: np.dtype[Any]) -> Floats:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._inputs import Floats, real_array
+from ._inputs import Floats, detached, real_array
 from ._linear import Linear
 
 
@@ -29,7 +29,7 @@ class Weights:
         self.prefix = prefix
         self._all_names = [str(key) for key in weights]
         self._arrays = {
-            name.removeprefix(prefix): real_array(repr(name), _detached(weights[key]))
+            name.removeprefix(prefix): real_array(repr(name), detached(weights[key]))
             for name, key in zip(self._all_names, weights, strict=True)
             if name.startswith(prefix) and not name.endswith("num_batches_tracked")
         }
@@ -63,9 +63,8 @@ class Weights:
             raise ValueError(f"{self.quote(name)} has shape {array.shape}, but must not be empty")
         fits = (self._fits(name, n, size) for n, size in zip(array.shape, shape, strict=True))
         if array.ndim != len(shape) or not all(fits):
-            raise ValueError(
-                f"{self.quote(name)} has shape {array.shape}, but must be {self._spell(name, shape)}"
-            )
+            wanted = self._spell(name, shape)
+            raise ValueError(f"{self.quote(name)} has shape {array.shape}, but must be {wanted}")
         self._unused.discard(name)
         return np.array(array, self.dtype)
 
@@ -92,6 +91,10 @@ class Weights:
             self.take(f"{name}.{part}", before.outputs)
             for part in ("weight", "bias", "running_mean", "running_var")
         )
+        if not (variance + eps > 0).all():
+            raise ValueError(
+                f"{self.quote(f'{name}.running_var')} must be positive, but holds {variance.min()}"
+            )
         gain = gain / np.sqrt(variance + eps)
         offset = -mean if before.bias is None else before.bias - mean
         return Linear(before.weight * gain, offset * gain + shift)
@@ -131,7 +134,3 @@ class Weights:
             key.removesuffix(name) for key in self._all_names if f".{key}".endswith(f".{name}")
         ]
         return f"; it exists with prefix={' or '.join(map(repr, found[:3]))}" if found else ""
-
-
-def _detached(x: Any) -> Any:
-    return x.detach() if getattr(x, "requires_grad", False) else x
