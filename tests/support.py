@@ -1,11 +1,6 @@
 """Inputs and comparisons shared by the tests of the NumPy API."""
 
-import os
-import subprocess
-import sys
-import textwrap
 import tracemalloc
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -18,12 +13,12 @@ from fastattn import _core, reference
 F64, F32, F16, BF16 = TYPES = [np.dtype(t) for t in ("f8", "f4", "f2", ml_dtypes.bfloat16)]
 
 # (L, S) that reach each kernel, when two query heads share a KV head. All end in a partial tile,
-# and "split" is a cache of several chunks.
-PATHS = {"many": (37, 150), "few": (3, 150), "split": (2, 4200)}
+# and in the last two the keys are split into chunks.
+PATHS = {"many": (37, 150), "few": (2, 150), "split": (2, 1100), "many split": (9, 2100)}
 
 every_type = pytest.mark.parametrize("dtype", TYPES, ids=str)
 every_path = pytest.mark.parametrize("path", PATHS)
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux interfaces")
+two_paths = pytest.mark.parametrize("path", ["many", "few"])
 
 
 def normal(*shape, dtype=F32, seed=0):
@@ -150,23 +145,3 @@ def peak_allocation(call):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-
-
-def python(*arguments, **variables):
-    """Run a fresh interpreter on the package under test, with our variables only as given."""
-    ours = ("FASTATTN_ISA", "FASTATTN_NUM_THREADS", "OMP_NUM_THREADS")
-    env = {name: value for name, value in os.environ.items() if name not in ours}
-    env["PYTHONPATH"] = str(Path(fastattn.__file__).parents[1])
-    env["OPENBLAS_NUM_THREADS"] = "1"
-    command = [sys.executable, "-P", *arguments]
-    return subprocess.run(command, env=env | variables, capture_output=True, text=True, timeout=300)
-
-
-def run(*pieces, **variables):
-    """Run code in a process of its own, which must end cleanly, and return what it printed."""
-    code = "import numpy as np, fastattn\n" + "\n".join(map(textwrap.dedent, pieces))
-    done = python("-X", "faulthandler", "-c", code, **variables)
-    if done.returncode == 77:
-        pytest.skip(done.stdout.strip())
-    assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
-    return done.stdout.strip()

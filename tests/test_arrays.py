@@ -20,12 +20,11 @@ from support import (
     normal,
     options_for,
     peak_allocation,
+    two_paths,
 )
 from views import IN_PLACE, VIEWS
 
 import fastattn
-
-two_paths = pytest.mark.parametrize("path", ["many", "few"])
 
 
 @every_type

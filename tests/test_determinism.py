@@ -12,6 +12,7 @@ SHAPES = {
     "one head": {"batch": (1,), "H": 1, "L": 400, "S": 530, "D": 32},
     "decode": {"batch": (3,), "H": 8, "Hkv": 4, "L": 1, "S": 600, "D": 32},
     "one long cache": {"batch": (1,), "H": 4, "L": 1, "S": 9000, "D": 32},
+    "a panel on a long cache": {"batch": (1,), "H": 4, "L": 5, "S": 4200, "D": 16},
 }
 
 
@@ -24,6 +25,22 @@ def test_any_thread_count(shape, names, dtype, target):
     want = everything(q, k, v, threads=1, **options)
     for threads in (2, 7) if dtype != F32 else (2, 3, 7, 64):
         assert_same(everything(q, k, v, threads=threads, **options), want)
+
+
+@every_type
+@pytest.mark.parametrize("shape", SHAPES)
+def test_hard_rows_on_any_thread_count(shape, dtype, target):
+    """Chunks that threads compute apart merge as one thread merges them, whatever they hold."""
+    q, k, v = inputs(dtype=dtype, **SHAPES[shape])
+    S = k.shape[2]
+    bias = np.zeros((*q.shape[:3], S), F32)
+    rows = bias.reshape(-1, S)
+    rows[0], rows[1], rows[2, -1], rows[3, -5] = -np.inf, np.finfo(F32).min, np.inf, 300
+    k[:, :, : S // 2] = v[:, :, : S // 2] = k[:, :, -3] = v[:, :, -3] = np.nan
+    options = {"bias": bias, "key_mask": np.isfinite(k[:, 0, :, 0])}
+    want = everything(q, k, v, threads=1, **options)
+    assert np.isnan(want[1]).sum() == 1
+    assert_same(everything(q, k, v, threads=7, **options), want)
 
 
 @pytest.mark.parametrize("bias_shape", [(), (140,), (70, 1), (70, 140), (4, 70, 140)], ids=str)

@@ -15,6 +15,7 @@ from support import (
     inputs,
     normal,
     options_for,
+    two_paths,
 )
 
 import fastattn
@@ -64,7 +65,7 @@ def test_the_result_is_that_of_attention(path, dtype, target):
     assert_same(out, fastattn.attention(q, k, v, **options))
 
 
-@pytest.mark.parametrize("path", ["many", "few"])
+@two_paths
 def test_wrt_picks_and_orders_the_gradients(path, target):
     q, k, v = inputs(path)
     out, pullback = fastattn.attention_vjp(q, k, v, **options_for(["bias", "sinks"], q, k))

@@ -16,6 +16,7 @@ from support import (
     inputs,
     normal,
     peak_allocation,
+    two_paths,
 )
 
 import fastattn
@@ -77,7 +78,7 @@ def test_the_lse_of_a_hidden_row_is_its_sink(path, dtype, target):
 @every_path
 @pytest.mark.parametrize("how", ["mask", "key_mask", "bias"])
 def test_left_padding_is_as_if_cut_off(how, path, dtype, target):
-    cut = 2500 if path == "split" else 200
+    cut = 2500 if "split" in path else 200
     q, k, v = inputs(path, dtype, S=cut + 70, D=8)
     keep = np.arange(cut + 70) >= cut
     options = {"key_mask": keep} if how == "key_mask" else hide_with(how, keep)
@@ -174,7 +175,7 @@ MASK_SHAPES = ["", "S", "LS", "B11S", "H1S", "L1", "B1LS", "BH11", "transposed",
 
 
 @every_type
-@pytest.mark.parametrize("path", ["many", "few"])
+@two_paths
 @pytest.mark.parametrize("axes", MASK_SHAPES)
 def test_masks_and_biases_broadcast(axes, path, dtype):
     q, k, v = inputs(path, dtype, H=4, Hkv=2, D=4)
@@ -214,7 +215,7 @@ def test_masks_with_whole_tiles_seen_and_hidden(pattern, L, S):
     check(*inputs(L=L, S=S, D=4), mask=np.stack([mask, mask[::-1, ::-1]])[:, None])
 
 
-@pytest.mark.parametrize("path", ["many", "few"])
+@two_paths
 def test_any_nonzero_byte_of_a_mask_is_true(path, target):
     q, k, v = inputs(path)
     raw = np.random.default_rng(0).choice(np.uint8([0, 1, 2, 128, 255]), PATHS[path])
@@ -242,7 +243,7 @@ def test_a_window_of_one_key_returns_v(L, dtype, target):
 
 
 @every_type
-@pytest.mark.parametrize("path", ["many", "few"])
+@two_paths
 def test_softcap_does_not_revive_hidden_keys(path, dtype):
     q, k, v = inputs(path, dtype, S=65)
     check(q, k, v, softcap=1)

@@ -18,6 +18,7 @@ from support import (
     everything,
     inputs,
     normal,
+    two_paths,
 )
 
 import fastattn
@@ -49,15 +50,15 @@ def test_causal_with_a_scale_that_is_not_positive(scale, path, dtype):
 
 
 @every_type
-@pytest.mark.parametrize("path", ["many", "few"])
-@pytest.mark.parametrize("S", [3, 300, 4200])
+@two_paths
+@pytest.mark.parametrize("S", [3, 300, 2100])
 def test_a_nan_query_spoils_only_its_row(S, path, dtype, target):
     q, k, v = inputs(path, dtype, S=S, D=4)
     clean = everything(q, k, v)
-    q[1, 0, 2, 3] = np.nan
+    q[1, 0, 1, 3] = np.nan
     got = everything(q, k, v)
-    assert_nan_only_in((1, 0, 2), got, clean)
-    assert np.isnan(got[2][1, 0, 2]).all()
+    assert_nan_only_in((1, 0, 1), got, clean)
+    assert np.isnan(got[2][1, 0, 1]).all()
     assert_same([x[0] for x in got[3:]], [x[0] for x in clean[3:]])
 
 
@@ -134,7 +135,7 @@ def test_the_maximum_creeps(rise, dtype, path):
 
 
 @every_type
-@pytest.mark.parametrize("path", ["many", "few"])
+@two_paths
 @pytest.mark.parametrize("scale", [0, 1, -1e4, 1e20])
 def test_one_key_gives_v_exactly(scale, path, dtype, target):
     q, k, v = inputs(path, dtype, S=1)
@@ -209,7 +210,7 @@ def test_half_results_round_ties_to_even(L, dtype, target):
 
 
 @every_type
-@pytest.mark.parametrize("path", ["many", "few"])
+@two_paths
 def test_huge_offsets_and_windows_do_not_overflow(path, dtype):
     q, k, v = inputs(path, dtype, D=4)
     for q_offset in (2**62, 2**62 + 60, -(2**62), -(2**62) + 60):
@@ -219,7 +220,7 @@ def test_huge_offsets_and_windows_do_not_overflow(path, dtype):
     check_forward(q, k, v, window=(2**63 - 1, 2**63 - 1))
 
 
-@pytest.mark.parametrize("path", ["many", "few"])
+@two_paths
 def test_offsets_at_the_ends_of_int64(path, target):
     q, k, v = inputs(path)
     out = fastattn.attention(q, k, v, causal=True, q_offset=[2**63 - 1, -(2**63)])
@@ -227,6 +228,6 @@ def test_offsets_at_the_ends_of_int64(path, target):
     assert (out[1] == 0).all()
 
 
-@pytest.mark.parametrize("path", ["many", "few"])
+@two_paths
 def test_alibi_measures_distances_past_int32(path):
     check_forward(*inputs(path, F64), alibi_slopes=1e-3, q_offset=[2**33, -(2**33)])

@@ -21,6 +21,7 @@ from support import (
     inputs,
     normal,
     options_for,
+    two_paths,
 )
 
 import fastattn
@@ -73,7 +74,7 @@ def test_float_options_take_any_float_type_and_never_promote(dtype, theirs, name
 
 
 @pytest.mark.parametrize("kind", [bool, np.int8, np.uint8, np.int32, np.int64, ">i4"])
-@pytest.mark.parametrize("path", ["many", "few"])
+@two_paths
 def test_key_mask_takes_a_tokenizers_integers(path, kind, target):
     q, k, v = inputs(path)
     keep = options_for(["key_mask"], q, k)["key_mask"]
@@ -121,7 +122,7 @@ def test_one_query_with_kv_lengths_sits_on_its_last_key(group, target):
     assert_same(fastattn.attention(q, k, v, **options), want)
 
 
-@pytest.mark.parametrize("path", ["many", "few"])
+@two_paths
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 @pytest.mark.parametrize("softcap", [0.01, 0.5, 50, 1e4, 1e30])
 def test_softcap_is_accurate_whether_or_not_it_bites(softcap, dtype, path):
@@ -134,7 +135,7 @@ def test_sinks_far_from_the_scores(sink, path):
     check(*inputs(path, D=4), sinks=np.array([[sink, 1.0], [2.0, sink]]))
 
 
-@pytest.mark.parametrize("path", ["many", "few"])
+@two_paths
 @pytest.mark.parametrize("shape", [(), (1,), (4,), (2, 1), (2, 4)], ids=str)
 def test_slopes_and_sinks_broadcast(shape, path):
     x = normal(*shape, dtype=F64)

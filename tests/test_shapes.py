@@ -6,12 +6,12 @@ from support import (
     F32,
     assert_same,
     check,
-    check_forward,
     every_path,
     every_type,
     everything,
     inputs,
     normal,
+    two_paths,
 )
 
 import fastattn
@@ -22,22 +22,33 @@ def around(*sizes):
 
 
 @every_type
-@pytest.mark.parametrize("path", ["many", "few"])
+@two_paths
 @pytest.mark.parametrize(
     ("D", "Dv"),
-    [(1, 1), (3, 257), (17, 80), (59, 3), (64, 64), (80, 17), (112, 59), (128, 128), (257, 112)],
+    [
+        (1, 1),
+        (3, 257),
+        (17, 80),
+        (59, 3),
+        (64, 64),
+        (80, 17),
+        (112, 59),
+        (128, 128),
+        (129, 127),
+        (257, 112),
+    ],
 )
 def test_head_sizes(D, Dv, path, dtype):
     check(*inputs(path, dtype, batch=(), D=D, Dv=Dv), causal=True)
 
 
 @every_type
-@pytest.mark.parametrize("path", ["many", "few"])
+@two_paths
 def test_the_largest_heads(path, dtype):
     check(*inputs(path, dtype, batch=(), S=40, D=1024, Dv=1030))
 
 
-@pytest.mark.parametrize("path", ["many", "few"])
+@two_paths
 def test_every_small_head_size(path):
     for D in range(1, 35):
         check(*inputs(path, batch=(), S=21, D=D, Dv=35 - D))
@@ -51,16 +62,17 @@ def test_query_counts_around_tile_sizes(causal, dtype):
 
 
 @every_type
-@pytest.mark.parametrize("path", ["many", "few"])
+@two_paths
 def test_key_counts_around_tile_sizes(path, dtype):
     for S in [*range(1, 14), *around(16, 32, 48, 64, 96, 128, 192, 256, 512)]:
         check(*inputs(path, dtype, batch=(), H=1, S=S, D=5), causal=S % 2 == 0)
 
 
 @every_type
-def test_key_counts_around_chunk_sizes(dtype):
-    for S in around(1024, 2048, 4096):
-        check_forward(*inputs("split", dtype, batch=(), S=S, D=5), causal=True)
+@two_paths
+def test_key_counts_around_chunk_sizes(path, dtype):
+    for S in around(1024, 1536, 2048, 3072, 4096):
+        check(*inputs(path, dtype, batch=(), L=2 if path == "few" else 9, S=S, D=3), causal=True)
 
 
 @pytest.mark.parametrize("L", [1, 3, 70])
@@ -117,7 +129,11 @@ def test_ranks_and_broadcast_batches(case, layout, dtype):
 def test_batch_options_broadcast_over_several_axes(L):
     q, k, v = inputs(batch=(2, 3), L=L, S=30, D=4)
     options = {"kv_lengths": np.array([30, 7, 19]), "q_offset": np.array([[3], [11]])}
-    options |= {"key_mask": normal(2, 1, 30) > -1, "sinks": normal(3, 1), "bias": normal(3, 1, L, 1)}
+    options |= {
+        "key_mask": normal(2, 1, 30) > -1,
+        "sinks": normal(3, 1),
+        "bias": normal(3, 1, L, 1),
+    }
     check(q, k, v, causal=True, dropout=0.2, seed=0, **options)
 
 
@@ -131,7 +147,7 @@ def test_the_layouts_give_the_same_bits(path, target):
 
 
 @every_type
-@pytest.mark.parametrize("path", ["many", "few"])
+@two_paths
 @pytest.mark.parametrize(
     "empty",
     [{"L": 0}, {"S": 0}, {"L": 0, "S": 0}, {"batch": (0,)}, {"batch": (2, 0)}, {"H": 0}],
