@@ -110,7 +110,7 @@ def attention_map(
         if picture is None:
             drawn = axes.imshow(maps[h], aspect="auto", **colours)
             _label(axes.yaxis, "query", rows_text, inches[1], text, shown=h % across == 0)
-            _label(axes.xaxis, "key", keys_text, inches[0], text, shown=h + across >= heads)
+            _label(axes.xaxis, "key", keys_text, inches[0], text, shown=h // across == down - 1)
         else:
             drawn = _overlay(axes, picture, maps[h], colours)
         if names:

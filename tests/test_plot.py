@@ -5,13 +5,12 @@ import itertools
 
 import numpy as np
 import pytest
+from matplotlib import font_manager, ft2font, pyplot, rc_context, use
 from support import python
 
-pytest.importorskip("matplotlib").use("agg")
-
-from matplotlib import pyplot, rc_context
-
 from fastattn.plot import attention_map
+
+use("agg")
 
 WEIGHTS = np.arange(5 * 2 * 3).reshape(5, 2, 3) / 40 + 0.1
 pytestmark = pytest.mark.filterwarnings("error")  # A missing glyph or a failed layout warns.
@@ -54,7 +53,7 @@ def test_a_grid_shares_one_scale_and_labels_its_edges(columns, grid):
         np.testing.assert_array_equal(axes.images[0].get_array(), WEIGHTS[h])
         assert axes.images[0].get_clim() == (0, WEIGHTS.max())
         assert bool(axes.get_yticklabels()) == (h % grid[1] == 0)
-        assert bool(axes.get_xticklabels()) == (h + grid[1] >= 5)
+        assert bool(axes.get_xticklabels()) == (h // grid[1] == grid[0] - 1)
 
 
 def test_labels_are_not_markup():
@@ -72,8 +71,6 @@ def test_control_characters_are_escaped():
 
 
 def installed_font_has(character):
-    from matplotlib import font_manager, ft2font
-
     for path in font_manager.findSystemFonts():
         try:
             if ft2font.FT2Font(path).get_char_index(ord(character)):
