@@ -183,7 +183,9 @@ def test_varlen_equals_its_sequences(keys):
     options = {"causal": True, "softcap": 3, "sinks": randn(H, grad=True), "return_lse": True}
     packed = attention_varlen(q, k, v, torch.tensor(queries, dtype=torch.int32), keys, **options)
     bounds = zip(itertools.pairwise(queries), itertools.pairwise(keys or queries), strict=True)
-    parts = [attention(q[a:b], k[c:d], v[c:d], layout="LHD", **options) for (a, b), (c, d) in bounds]
+    parts = [
+        attention(q[a:b], k[c:d], v[c:d], layout="LHD", **options) for (a, b), (c, d) in bounds
+    ]
     joined = tuple(torch.cat(x) for x in zip(*parts, strict=True))
     assert_close(packed, joined)
     inputs, weights = (q, k, v, options["sinks"]), [torch.randn_like(x) for x in packed]

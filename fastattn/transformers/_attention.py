@@ -103,7 +103,7 @@ def _from_mask(mask: Tensor, query: Tensor, key: Tensor) -> Options:
     if isinstance(mask, LazyMask):
         shape = mask.shape
         fits = query.ndim == 4 and shape[2] == query.shape[2] and shape[3] == key.shape[2]
-        if fits and mask.values_given_out is None:
+        if (fits or not mask.options) and mask.values_given_out is None:
             return dict(mask.options)
         mask = mask.to_values()
     if not isinstance(mask, Tensor):

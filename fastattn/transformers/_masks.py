@@ -59,6 +59,9 @@ class LazyMask(Tensor):
         hidden = ~visible(self.options, *self.shape[2:])
         return values.masked_fill_(hidden, torch.finfo(self.dtype).min)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.to_values().clone()
+
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.to_values())
 
@@ -93,15 +96,19 @@ def create_mask(
     """Make the mask for one forward pass, in the calling convention of `AttentionMaskInterface`."""
     given: Any = (batch_size, q_length, kv_length, q_offset, kv_offset, mask_function)
     as_sdpa = SUPPORTS_SDPA.get(type(kwargs.get("config")), False)
-    # Without a mask, causality would rest on the module's is_causal, which "eager" never reads.
-    never_skip = {**kwargs, "allow_is_causal_skip": False}
+    # Without a mask the layer's own flags decide, which "eager" never reads. They are trusted only
+    # where "sdpa" relies on them too, and it never reads their window.
+    may_skip = kwargs.pop("allow_is_causal_skip", True)
+    skip_full = kwargs.pop("allow_is_bidirectional_skip", False)
+    skip_full = skip_full and as_sdpa and mask_function is masking_utils.bidirectional_mask_function
+    kwargs.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=skip_full)
     if is_tracing(attention_mask) or str(kwargs.get("device", "cpu")) != "cpu":
         dense = masking_utils.sdpa_mask if as_sdpa else masking_utils.eager_mask
-        return dense(*given, attention_mask, **never_skip)
+        return dense(*given, attention_mask, **kwargs)
 
     options = _band(mask_function, kwargs.get("local_size"))
     if options is None or not _is_simple(q_offset, kv_offset, attention_mask):
-        mask = masking_utils.sdpa_mask(*given, attention_mask, **never_skip)
+        mask = masking_utils.sdpa_mask(*given, attention_mask, **kwargs)
         if mask is None:
             return None
         return LazyMask(mask.shape, kwargs.get("dtype", torch.float32), {"mask": mask})
@@ -109,7 +116,6 @@ def create_mask(
     # A static cache advances its offsets in place, so they are read now.
     first_key = int(kv_offset)
     offset = int(q_offset) - first_key
-    may_skip = kwargs.get("allow_is_causal_skip", True)
     if options and q_length == 1 and not may_skip:
         # The step of a static cache, which may enter a compiled graph: there a changed integer
         # or rule would compile it again.
@@ -123,9 +129,7 @@ def create_mask(
         keys = padded[:, first_key : first_key + kv_length]
         if not keys.all():
             options["key_mask"] = keys[:batch_size]
-    if not options and (
-        kwargs.get("allow_is_bidirectional_skip") or (q_length == 1 and as_sdpa and may_skip)
-    ):
+    if not options and (skip_full or (q_length == 1 and as_sdpa and may_skip)):
         return None
     shape = (batch_size, 1, q_length, kv_length)
     return LazyMask(shape, kwargs.get("dtype", torch.float32), options)
