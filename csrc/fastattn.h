@@ -72,12 +72,13 @@ bool fa_wants_threads(const fa_problem *problem);
 int64_t fa_task_costs(const fa_problem *problem, bool backward, double *costs, int64_t capacity);
 
 // Converts `from` to the type of `to`. Batch entry b copies counts[b] rows to row starts[b]; either
-// array may be missing. Gives FA_OVERFLOW if a finite number became infinite.
+// array may be missing. Without `from`, it writes zeros.
 typedef struct {
     fa_runner runner;
     fa_batch batch;
     int64_t heads, rows, columns;
     fa_array from, to, starts, counts;
+    bool refuse_overflow;  // stop with FA_OVERFLOW if a finite number becomes infinite
 } fa_copy_problem;
 
 fa_status fa_copy(const fa_copy_problem *problem);

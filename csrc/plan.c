@@ -112,6 +112,7 @@ static bool cut_forward(fa_plan *plan, const fa_sequence *s, fa_piece whole, dou
                 (whole.rows <= plan->kernels->few_rows || p->additive.data || p->weights.data);
     if (!whole.rows || (plan->pass == FA_PASS_ONLY_FEW && !whole.few)) return true;
     whole.chunk_keys = chunk_keys(plan, &whole);
+    plan->chunked |= s->keys > whole.chunk_keys;
 
     int64_t step = whole.few ? FA_FEW_ROWS : plan->kernels->panel_rows;
     int64_t steps = fa_blocks(whole.rows, step), pieces = steps;

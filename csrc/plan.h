@@ -59,6 +59,7 @@ struct fa_plan {
     fa_array summaries[2];
 
     // Forward. A record is FA_RECORD_HEADER bytes that count finished parts, then their states.
+    bool chunked;  // some piece has more than one chunk
     char *records;
     size_t unit_records;
 

@@ -1,4 +1,4 @@
-// AVX-512 F, DQ, BW and VL; and BF16, if BFLOAT16_PAIRS is set.
+// AVX-512 F, DQ, BW and VL; and BF16, if HAS_PAIRS is set.
 #include <immintrin.h>
 
 #define VECTOR_BYTES 64
@@ -39,11 +39,9 @@ INLINE void narrow_float16(void *to, floats x) {
     _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-#ifdef BFLOAT16_PAIRS
-// Each lane of a and b holds two bfloat16 numbers. Adds both of their products to c.
+#if HAS_PAIRS
 INLINE vec fmadd_pairs(vec a, vec b, vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
 
-// Rounds both to bfloat16, and joins them lane by lane.
 INLINE vec make_pairs(vec low, vec high) {
     const words order = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     __m512i halves_in_turn = (__m512i)(order | (order + 16) << 16);

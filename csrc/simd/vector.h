@@ -29,6 +29,7 @@ typedef uint32_t real_bits;
 #endif
 
 enum { LANES = VECTOR_BYTES / sizeof(real), FLOAT_LANES = VECTOR_BYTES / sizeof(float) };
+enum { LANE_BITS = (LANES > 1) + (LANES > 2) + (LANES > 4) + (LANES > 8) };
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real_bits bits __attribute__((vector_size(VECTOR_BYTES)));
@@ -73,3 +74,13 @@ INLINE words widen_8_bits(const void *from);
 INLINE words widen_16_bits(const void *from);
 INLINE floats widen_float16(const void *from);
 INLINE void narrow_float16(void *to, floats x);
+
+// Each lane of a and b holds two bfloat16 numbers. Adds both of their products to c.
+INLINE vec fmadd_pairs(vec a, vec b, vec c);
+// Rounds both to bfloat16, and joins them lane by lane.
+INLINE vec make_pairs(vec low, vec high);
+#ifndef HAS_PAIRS  // then nothing that calls these two is ever run
+#define HAS_PAIRS 0
+INLINE vec fmadd_pairs(vec a, vec b, vec c) { return (void)a, (void)b, (void)c, splat(NAN); }
+INLINE vec make_pairs(vec low, vec high) { return (void)low, (void)high, splat(NAN); }
+#endif

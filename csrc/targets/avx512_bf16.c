@@ -1,5 +1,5 @@
 // AVX-512, where a call that is all bfloat16 multiplies with the dot-product instruction.
-#define BFLOAT16_PAIRS
+#define HAS_PAIRS 1
 #include "../simd/avx512.h"
 #include "avx512_sizes.h"
 

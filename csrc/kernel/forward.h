@@ -1,0 +1,131 @@
+// A forward task: rows of one KV head, against its keys or one chunk of them.
+
+static size_t lay_out_forward(workspace *w, const fa_plan *plan, char *scratch) {
+    const fa_problem *p = plan->problem;
+    arena a = {scratch, 0};
+    int64_t panels = fa_blocks(fa_max(plan->most_rows, FA_FEW_ROWS + 1), PANEL_ROWS);
+    int64_t tile_size = fa_max(TILE_KEYS * PANEL_ROWS, FA_FEW_ROWS * FA_FEW_KEYS);
+    w->rows = TAKE(&a, fa_row, plan->most_rows);
+    w->bands = TAKE(&a, fa_band, panels);
+    w->started = TAKE(&a, bool, panels);
+    w->scores = TAKE(&a, real, tile_size);
+    w->queries = TAKE(&a, real, panels * panel_size(p->features));
+    w->states[0] = take(&a, state_bytes(p, plan->most_rows));
+    w->values = TAKE(&a, real, blocks_size(TILE_KEYS, p->value_features));
+    w->keys = TAKE(&a, real, TILE_KEYS * padded(p->features));
+    w->bias = TAKE(&a, real, tile_size), w->spare = TAKE(&a, real, tile_size);
+    w->line = TAKE(&a, real, padded(p->value_features));
+    w->states[1] = take(&a, plan->chunked ? state_bytes(p, plan->most_rows) : 0);
+    return a.used;
+}
+
+static size_t forward_scratch(const fa_plan *plan) {
+    workspace w;
+    return lay_out_forward(&w, plan, NULL);
+}
+
+static bool all_finite(const real *x, ptrdiff_t count) {
+    bits zero_if_finite = {0};
+    for (ptrdiff_t at = 0; at < count; at += LANES) zero_if_finite |= (bits)(load(x + at) - load(x + at));
+    return !any_lane(zero_if_finite);
+}
+
+// The state of the piece's rows over the keys first..end alone.
+static void attend(workspace *w, state s, int64_t first, int64_t end) {
+    const fa_problem *p = w->problem;
+    bool few = w->now->task.piece->few;
+    int step = few ? FA_FEW_ROWS : PANEL_ROWS, panels = (int)fa_blocks(w->row_count, step);
+    for (int r = 0; r < w->row_count; r += LANES) store(s.max + r, splat(-REAL_MAX)), store(s.sum + r, splat(0));
+    memset(w->started, 0, (size_t)panels);
+    (few ? attend_few : attend_many)(w, s, first & -2, end);
+    for (int panel = 0; panel < panels; panel++) {
+        size_t size = (size_t)fa_min(step, w->row_count - panel * step) * (size_t)w->out_stride;
+        if (!w->started[panel]) memset(s.out + (ptrdiff_t)panel * step * w->out_stride, 0, size * sizeof(real));
+    }
+
+    // Clean inputs pay for this one look, and nothing else.
+    bool hides = p->has_left || p->has_right || p->bias.data || p->masks[0].data || p->masks[1].data || p->q_lengths.data;
+    if (!hides || w->careful || all_finite(s.out, (ptrdiff_t)w->row_count * w->out_stride)) return;
+    w->careful = true;
+    attend(w, s, first, end);
+    w->careful = false;
+}
+
+// Finds the piece's rows, and the keys that any of them can see.
+static void describe_piece(workspace *w, int64_t *first, int64_t *end) {
+    const fa_task *task = &w->now->task;
+    int step = task->piece->few ? FA_FEW_ROWS : PANEL_ROWS;
+    *first = task->piece->end_key, *end = 0;
+    for (int row = 0; row < w->row_count; row += step) {
+        fa_band *band = &w->bands[row / step];
+        *band = fa_describe_rows(&w->now->sequence, task->kv_head, task->piece->first_row + row,
+                                 (int)fa_min(step, w->row_count - row), w->rows + row);
+        if (band->first < band->end) *first = fa_min(*first, band->first), *end = fa_max(*end, band->end);
+    }
+    *first = fa_max(*first, task->piece->first_key), *end = fa_min(*end, task->piece->end_key);
+}
+
+// Leaves one chunk's state in its record. The task that finishes last merges them all, in order.
+static bool join_chunks(workspace *w, const fa_plan *plan, state total) {
+    const fa_task *task = &w->now->task;
+    char *record = plan->records + (size_t)task->unit * plan->unit_records + task->piece->record;
+    char *states = record + FA_RECORD_HEADER;
+    size_t size = state_bytes(w->problem, w->row_count);
+    memcpy(states + (size_t)task->piece->part * size, w->states[0], size);
+    if (atomic_fetch_add((atomic_int *)record, 1) + 1 < task->piece->parts) return false;
+    memcpy(w->states[0], states, size);
+    for (int part = 1; part < task->piece->parts; part++)
+        merge_states(w, total, state_at(states + (size_t)part * size, w->row_count));
+    return true;
+}
+
+static void run_piece(workspace *w, const fa_plan *plan) {
+    const fa_piece *piece = w->now->task.piece;
+    int64_t first, end;
+    w->row_count = (int)piece->rows;
+    describe_piece(w, &first, &end);
+    (piece->few ? start_few : start_many)(w);
+
+    state total = state_at(w->states[0], w->row_count);
+    int64_t stop = piece->first_key + piece->chunk_keys;
+    attend(w, total, first, fa_min(stop, end));
+    for (; stop < end; stop += piece->chunk_keys) {
+        if (stop + piece->chunk_keys <= first) continue;
+        state part = state_at(w->states[1], w->row_count);
+        attend(w, part, fa_max(stop, first), fa_min(stop + piece->chunk_keys, end));
+        merge_states(w, total, part);
+    }
+    if (piece->parts > 1 && !join_chunks(w, plan, total)) return;
+    (w->problem->weights.data ? write_weights : write_results)(w, total);
+}
+
+static const assignment *assign(assignment *a, const fa_plan *plan, int64_t number) {
+    if (number < 0) return NULL;
+    const fa_problem *p = plan->problem;
+    a->task = fa_find_task(plan, number), a->number = number;
+    fa_open_sequence(&a->sequence, p, plan->summaries, a->task.sequence);
+    a->k = keys_of(&p->k, &a->sequence, a->task.kv_head, p->features);
+    a->v = p->v.data ? keys_of(&p->v, &a->sequence, a->task.kv_head, p->value_features) : (matrix){0};
+    return a;
+}
+
+// A worker claims its next task early, to prefetch for it, except near the end, where that would
+// leave other threads idle.
+static void forward(fa_worker *worker) {
+    const fa_plan *plan = worker->job->context;
+    const fa_problem *p = plan->problem;
+    workspace w;
+    lay_out_forward(&w, plan, worker->scratch);
+    w.worker = worker, w.problem = p, w.out_stride = padded(p->value_features);
+    w.pairs = plan->pass == FA_PASS_FORWARD && can_use_pairs(p), w.careful = false;
+    w.looks_ahead = (double)plan->units * (double)(p->queries + p->keys) * (double)p->features > 1 << 15;
+    int64_t last_early = plan->tasks - 4 * (plan->threads - 1);
+    assignment slots[2];
+    w.now = assign(slots, plan, fa_claim(worker));
+    while (w.now) {
+        assignment *other = w.now == slots ? slots + 1 : slots;
+        w.next = w.now->number < last_early ? assign(other, plan, fa_claim(worker)) : NULL;
+        run_piece(&w, plan);
+        w.now = w.next ? w.next : assign(other, plan, fa_claim(worker));
+    }
+}

@@ -1,0 +1,106 @@
+// Functions of vectors: reductions, transposes, and the exponential and its relatives.
+// fit_polynomials.py makes the coefficients and prints their worst errors.
+
+INLINE void transpose(vec block[LANES]) {
+    UNROLLED(level, LANE_BITS) UNROLLED(i, LANES) {
+        int step = 1 << level;
+        if (!(i & step)) exchange(&block[i], &block[i | step], step * (int)sizeof(real));
+    }
+}
+
+// Lane i of the result is the sum of the lanes of block[i], which is overwritten.
+INLINE vec sum_each(vec block[LANES]) {
+    UNROLLED(level, LANE_BITS) UNROLLED(i, LANES / 2) {
+        if (i >= LANES / 2 >> level) continue;
+        vec a = block[2 * i], b = block[2 * i + 1];
+        exchange(&a, &b, (int)sizeof(real) << level);
+        block[i] = a + b;
+    }
+    return block[0];
+}
+
+// Every lane of the result holds the sum, or the maximum, of the lanes of x.
+INLINE vec reduce(vec x, bool to_maximum) {
+    UNROLLED(level, LANE_BITS) {
+        vec other = x;
+        exchange(&x, &other, (int)sizeof(real) << level);
+        x = to_maximum ? maximum(x, other) : x + other;
+    }
+    return x;
+}
+
+INLINE vec sum_lanes(vec x) { return reduce(x, false); }
+INLINE vec max_lanes(vec x) { return reduce(x, true); }
+
+INLINE vec sign_of(vec x) { return (vec)((bits)x & (bits)splat((real)-0.0)); }
+INLINE vec absolute(vec x) { return (vec)((bits)x & ~(bits)splat((real)-0.0)); }
+INLINE bits is_finite(vec x) { return (bits)(absolute(x) <= splat(REAL_MAX)); }
+
+// The coefficients of P, lowest first, where 2^f = 1 + f P(f) for |f| <= 1/2.
+#if FA_DOUBLE
+// Relative error of 2^f - 1: 1.8e-17.
+static const real EXPM1_TERMS[] = {
+    0.69314718055994529,    0.24022650695910097,    0.055504108664821236,   0.0096181291076070652,
+    0.0013333558146531657,  0.00015403530441481254, 1.5252733701187798e-05, 1.3215442723893502e-06,
+    1.0178121311590996e-07, 7.0725617657050794e-09, 4.4455352198295515e-10};
+#define EXP_TERMS EXPM1_TERMS
+enum { FRACTION_BITS = 52, EXPONENT_BIAS = 1023, EXP_FLOOR = -709 };
+#else
+// Relative error of 2^f: 9.1e-8. Of 2^f - 1, with one more term: 1.1e-8.
+static const real EXP_TERMS[] = {0.693146978f, 0.240222421f, 0.0555073377f, 0.00967151315f,
+                                 0.00132647198f};
+static const real EXPM1_TERMS[] = {0.693147188f,   0.240226498f,   0.0555035743f,
+                                   0.00961823753f, 0.00133907354f, 0.000154035027f};
+enum { FRACTION_BITS = 23, EXPONENT_BIAS = 127, EXP_FLOOR = -88 };
+#endif
+
+#define POLYNOMIAL(terms, x) polynomial(terms, (int)(sizeof terms / sizeof(real)), x)
+INLINE vec polynomial(const real *terms, int count, vec x) {
+    vec sum = splat(terms[count - 1]);
+    UNROLLED(i, count - 1) sum = fmadd(sum, x, splat(terms[count - 2 - i]));
+    return sum;
+}
+
+// Writes e^(rate x) as 2^n 2^f, for rate x <= 0, and returns 2^n. Adding `shift` rounds to the
+// integer n, and leaves its biased exponent in the low bits. At EXP_FLOOR those are 0, so 2^n is 0.
+INLINE vec split_exponent(vec x, real rate, vec *f) {
+    vec log2e = splat((real)1.4426950408889634 * rate);
+    vec shift = splat((real)((real_bits)3 << (FRACTION_BITS - 1)) + EXPONENT_BIAS);
+    vec floor = splat(EXP_FLOOR / rate);
+    x = rate > 0 ? maximum(floor, x) : minimum(floor, x);
+    vec rounded = fmadd(x, log2e, shift);
+    *f = fmadd(x, log2e, shift - rounded);
+    return (vec)((bits)rounded << FRACTION_BITS);
+}
+
+// e^x for x <= 0. Exactly 1 at 0, exactly 0 from EXP_FLOOR down, and NaN for NaN: that is why it
+// multiplies by 2^n, where adding n to the exponent bits could turn a NaN finite.
+INLINE vec exp_neg(vec x) {
+    vec f, power = split_exponent(x, 1, &f);
+    return fmadd(POLYNOMIAL(EXP_TERMS, f), f, splat(1)) * power;
+}
+
+// tanh |x| = -t / (t + 2) with t = e^(-2 |x|) - 1, which keeps its relative accuracy near 0.
+INLINE vec tanh_vector(vec x) {
+    vec f, power = split_exponent(absolute(x), -2, &f);
+    vec t = fmadd(POLYNOMIAL(EXPM1_TERMS, f) * f, power, power - splat(1));
+    return (vec)((bits)absolute(t / (t + splat(2))) | (bits)sign_of(x));
+}
+
+// x times the normal distribution function.
+#if FA_DOUBLE
+INLINE vec gelu(vec x) {
+    for (int i = 0; i < LANES; i++) x[i] *= erfc(x[i] * -0.70710678118654752) / 2;
+    return x;
+}
+#else
+// The tail beyond x >= 0 is e^(-x^2 / 2) t P(t), with t = 1 / (1 + x / 4), within 5.7e-8 relative.
+INLINE vec gelu(vec x) {
+    static const real terms[] = {0.0997974837f, 0.0985168026f, 0.103746978f,
+                                 0.0329267944f, 0.201760844f,  -0.205786916f,
+                                 0.296125094f,  -0.152810938f, 0.0257238284f};
+    vec t = splat(4) / (absolute(x) + splat(4));
+    vec tail = exp_neg(x * x * splat(-0.5f)) * t * POLYNOMIAL(terms, t);
+    return x * WHERE(x < splat(0), tail, splat(1) - tail);
+}
+#endif

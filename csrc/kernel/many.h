@@ -1,0 +1,164 @@
+// The many-query kernel. Rows lie across the lanes of a score tile, so maxima and sums need no
+// horizontal step, and all the rows of a piece share each tile of keys and values.
+
+static void start_many(workspace *w) {
+    const fa_problem *p = w->problem;
+    matrix q = queries_of(&p->q, &w->now->sequence, p->features);
+    if (HAS_PAIRS && w->pairs) q = as_words(q);
+    for (int first = 0; first < w->row_count; first += PANEL_ROWS) {
+        int count = (int)fa_min(PANEL_ROWS, w->row_count - first);
+        ptrdiff_t offsets[PANEL_ROWS];
+        find_rows(offsets, &p->q, w->rows + first, count);
+        real *panel = w->queries + first / PANEL_ROWS * panel_size(p->features);
+        pack_transposed(panel, PANEL_ROWS, &q, offsets, count, w->pairs ? 1 : (real)p->scale);
+    }
+}
+
+INLINE void weigh_vectors(int vectors, real *scores, int keys, real *row_max, real *row_sum, real *decay) {
+    vec max[SCORE_VECTORS], odd_max[SCORE_VECTORS], sum[SCORE_VECTORS];
+    UNROLLED(v, vectors) {
+        max[v] = load(row_max + v * LANES), sum[v] = splat(0);
+        odd_max[v] = load(scores + (keys - 1) * PANEL_ROWS + v * LANES);
+    }
+    for (int key = 0; key + 1 < keys; key += 2) {
+        UNROLLED(v, vectors) {
+            max[v] = maximum(max[v], load(scores + key * PANEL_ROWS + v * LANES));
+            odd_max[v] = maximum(odd_max[v], load(scores + (key + 1) * PANEL_ROWS + v * LANES));
+        }
+    }
+    UNROLLED(v, vectors) max[v] = maximum(max[v], odd_max[v]);
+    for (real *line = scores; line < scores + keys * PANEL_ROWS; line += PANEL_ROWS) {
+        UNROLLED(v, vectors) {
+            vec weight = exp_neg(load(line + v * LANES) - max[v]);
+            store(line + v * LANES, weight);
+            sum[v] += weight;
+        }
+    }
+    UNROLLED(v, vectors) {
+        vec factor = exp_neg(load(row_max + v * LANES) - max[v]);
+        store(row_sum + v * LANES, fmadd(load(row_sum + v * LANES), factor, sum[v]));
+        store(row_max + v * LANES, max[v]), store(decay + v * LANES, factor);
+    }
+}
+
+// Turns a panel's scores into weights, and finds the decay of what came before them.
+OUTLINE void weigh_panel(const tile *t, real *row_max, real *row_sum, real *decay) {
+    int vectors = padded(t->row_count) / LANES;
+    UNROLLED(i, SCORE_VECTORS)
+        if (vectors == i + 1) weigh_vectors(i + 1, t->scores, t->keys, row_max, row_sum, decay);
+}
+
+OUTLINE void multiply_values(const product *p, wish_list *wishes) {
+    multiply_values_as(false, PANEL_ROWS, *p, wishes);
+}
+
+// A tile's keys and values, ready for the products.
+typedef struct {
+    int64_t first;
+    const real *keys;
+    ptrdiff_t key_stride;
+    int depth;
+    packed values;
+    bool non_finite;
+} operands;
+
+// Keys are used in place if they can be. Rows that lie far apart may share a few cache sets, so
+// those are packed too, once enough panels use them.
+static operands load_operands(workspace *w, int64_t first, int count) {
+    matrix k = from_row(w->now->k, first), v = from_row(w->now->v, first);
+    if (HAS_PAIRS && w->pairs) k = as_words(k);
+    operands o = {first, w->keys, padded(k.columns), k.columns, by_blocks(w->values, TILE_KEYS), false};
+    ptrdiff_t size = sizeof(real);
+    bool usable = k.type == REAL_TYPE && k.column == size && k.row % size == 0 && (uintptr_t)k.data % size == 0;
+    if (usable && (k.row == k.columns * size || w->row_count <= 2 * PANEL_ROWS))
+        o.keys = (const real *)k.data, o.key_stride = k.row / size;
+    else
+        pack(by_rows(w->keys, o.key_stride), &k, NULL, count);
+    pack(o.values, &v, NULL, count);
+    o.non_finite = w->careful && keep_finite(o.values, count, v.columns, 1);
+    if (HAS_PAIRS && w->pairs) pair_rows(o.values, count, v.columns);
+    return o;
+}
+
+static void absorb_tile(workspace *w, state s, int panel, const tile *t, const operands *o) {
+    const fa_problem *p = w->problem;
+    int skipped = (int)(t->first_key - o->first), first_row = panel * PANEL_ROWS;
+    product scores = {.a = o->keys + skipped * o->key_stride, .a_row = o->key_stride,
+                      .b = (const char *)(w->queries + panel * panel_size(p->features)),
+                      .c = t->scores, .c_row = PANEL_ROWS,
+                      .rows = t->keys, .vectors = padded(t->row_count) / LANES, .depth = o->depth};
+    if (HAS_PAIRS && w->pairs)
+        multiply_score_pairs(&scores, *t, (real)p->scale, &w->wishes);
+    else
+        multiply_scores(&scores, &w->wishes);
+    adjust_scores(t);
+    if (o->non_finite) remember_scores(t);
+
+    real decay[PANEL_ROWS];
+    weigh_panel(t, s.max + first_row, s.sum + first_row, decay);
+    if (p->dropout) drop(t, t->scores);
+
+    product values = {.a = t->scores, .c = s.out + (ptrdiff_t)first_row * w->out_stride, .c_row = w->out_stride,
+                      .rows = t->row_count, .depth = t->keys, .add = w->started[panel], .decay = decay};
+    if (HAS_PAIRS && w->pairs) {
+        pair_rows(by_rows(t->scores, PANEL_ROWS), t->keys, t->row_count);
+        values = with_blocks(values, o->values, skipped / 2, w->out_stride);
+        values.depth = (t->keys + 1) / 2;
+        multiply_value_pairs(&values, &w->wishes);
+    } else {
+        values = with_blocks(values, o->values, skipped, w->out_stride);
+        multiply_values(&values, &w->wishes);
+    }
+    w->started[panel] = true;
+    if (o->non_finite) add_non_finite(w, t, values.c);
+}
+
+static void wish_for_keys(wish_list *wishes, const assignment *a, int64_t first, int64_t end) {
+    wish_for(wishes, region_of(a->v, first, fa_min(TILE_KEYS, end - first)));
+    wish_for(wishes, region_of(a->k, first, fa_min(TILE_KEYS, end - first)));
+}
+
+// During the last tile: the memory for this piece's results, and the next piece's first inputs.
+static void wish_for_next_piece(workspace *w) {
+    const fa_problem *p = w->problem;
+    const assignment *a = w->next;
+    if (a) {
+        const fa_piece *piece = a->task.piece;
+        int64_t first, end;
+        fa_query_band(&a->sequence, piece->first_row / (p->heads / p->kv_heads), &first, &end);
+        wish_for_keys(&w->wishes, a, fa_max(first, piece->first_key), a->sequence.live_keys);
+        wish_for_rows(&w->wishes, &p->q, &a->sequence, a->task.kv_head, piece->first_row, piece->rows, 0, p->features);
+    }
+    a = w->now;
+    wish_for_rows(&w->wishes, &p->out, &a->sequence, a->task.kv_head, a->task.piece->first_row, w->row_count, 0, p->value_features);
+}
+
+// The bias of the panel that follows, or of the first panel in the next tile.
+static void wish_for_bias(workspace *w, int row, int64_t key, int64_t end) {
+    if (row >= w->row_count) row = 0, key += TILE_KEYS;
+    const assignment *a = w->now;
+    if (key < end && w->problem->bias.row)
+        wish_for_rows(&w->wishes, &w->problem->bias, &a->sequence, a->task.kv_head, a->task.piece->first_row + row,
+                      fa_min(PANEL_ROWS, w->row_count - row), key, fa_min(TILE_KEYS, end - key));
+}
+
+// `first` is even.
+static void attend_many(workspace *w, state s, int64_t first, int64_t end) {
+    for (int64_t key = first, stop; key < end && !fa_cancelled(w->worker); key = stop) {
+        stop = fa_min(end, (key / TILE_KEYS + 1) * TILE_KEYS);
+        w->wishes.count = 0;
+        if (stop < end)
+            wish_for_keys(&w->wishes, w->now, stop, end);
+        else if (w->looks_ahead)
+            wish_for_next_piece(w);
+        operands o = {0};
+        for (int row = 0, panel = 0; row < w->row_count; row += PANEL_ROWS, panel++) {
+            tile t = tile_of(w, row, (int)fa_min(PANEL_ROWS, w->row_count - row), &w->bands[panel]);
+            t.rows_across = true, t.stride = PANEL_ROWS;
+            if (!open_tile(&t, key, stop)) continue;
+            if (!o.keys) o = load_operands(w, key, (int)(stop - key));
+            if (w->problem->bias.data) wish_for_bias(w, row + PANEL_ROWS, key, end);
+            absorb_tile(w, s, panel, &t, &o);
+        }
+    }
+}

@@ -1,0 +1,80 @@
+// Asks for memory a little at a time, between multiply-adds, so that neither waits for the other.
+
+// What is left to fetch of some evenly spaced rows. Addresses are integers: none is ever read.
+typedef struct {
+    uintptr_t row;
+    ptrdiff_t stride;
+    int bytes, rows;
+} region;
+
+enum { CACHE_LINE = 64, DENSE_RUN = 4 * CACHE_LINE, LONGEST_RUN = 64 * CACHE_LINE };
+
+INLINE region region_of(matrix m, int64_t first_row, int64_t rows) {
+    uintptr_t start = (uintptr_t)m.data + (uintptr_t)first_row * (uintptr_t)m.row;
+    int skew = (int)(start % CACHE_LINE);
+    int64_t bytes = m.columns * fa_type_size(m.type);
+    if (rows <= 0 || m.column != fa_type_size(m.type) || bytes > LONGEST_RUN) return (region){0};
+    if (m.row == bytes) return (region){start, DENSE_RUN, DENSE_RUN, (int)fa_blocks(rows * bytes, DENSE_RUN)};
+    return (region){start - (uintptr_t)skew, m.row, (int)bytes + skew, m.row ? (int)rows : 1};
+}
+
+INLINE void fetch_row(region *r) {
+    for (int at = 0; at < r->bytes; at += CACHE_LINE) __builtin_prefetch((const void *)(r->row + (uintptr_t)at), 0, 2);
+    r->row += (uintptr_t)r->stride, r->rows--;
+}
+
+// For the many-query kernel: a stack of regions, of which each micro-kernel fetches a few lines.
+enum { MOST_REGIONS = 24 };
+
+typedef struct {
+    int count;
+    region regions[MOST_REGIONS];
+} wish_list;
+
+INLINE void wish_for(wish_list *list, region r) {
+    if (r.rows > 0 && list->count < MOST_REGIONS) list->regions[list->count++] = r;
+}
+
+// Wishes for some columns of a run of rows, in an array [head][query][column].
+static void wish_for_rows(wish_list *list, const fa_array *array, const fa_sequence *s, int64_t kv_head, int64_t first_row, int64_t rows, int64_t first_column, int64_t columns) {
+    int64_t group = s->problem->heads / s->problem->kv_heads;
+    int64_t first = first_row / group, end = fa_blocks(first_row + rows, group);
+    matrix m = queries_of(array, s, columns);
+    m.row = array->row, m.data += first_column * array->column + kv_head * group * array->head;
+    for (int64_t member = 0; member < fa_min(array->head ? group : 1, 8); member++) {
+        matrix head = m;
+        head.data += member * array->head;
+        wish_for(list, region_of(head, first, end - first));
+    }
+}
+
+INLINE void fetch_some(wish_list *list) {
+    for (int bytes = 0; list->count && bytes < DENSE_RUN;) {
+        region *top = &list->regions[list->count - 1];
+        fetch_row(top);
+        bytes += top->bytes;
+        list->count -= !top->rows;
+    }
+}
+
+// For the few-query kernel, which waits on memory: the next keys and values as two steady streams.
+// Each step earns credit, and a row of either is fetched whenever its share has been earned.
+typedef struct {
+    region streams[2];
+    int rates[2], credits[2];
+} pacer;
+
+enum { ROW_PRICE = 1 << 12 };
+
+INLINE pacer make_pacer(region keys, region values, int64_t steps) {
+    return (pacer){{keys, values},
+                   {(int)fa_blocks((int64_t)keys.rows * ROW_PRICE, steps), (int)fa_blocks((int64_t)values.rows * ROW_PRICE, steps)},
+                   {0, ROW_PRICE / 2}};
+}
+
+INLINE void keep_pace(pacer *p, int steps) {
+    UNROLLED(i, 2) {
+        p->credits[i] += steps * p->rates[i];
+        for (; p->credits[i] >= ROW_PRICE; p->credits[i] -= ROW_PRICE) fetch_row(&p->streams[i]);
+    }
+}

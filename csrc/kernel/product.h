@@ -1,0 +1,124 @@
+// The one register-blocked micro-kernel, and the matrix products that are made of it.
+
+// c[r][lanes] = sum over i of a[r][i] * b[i][lanes]. The sum starts from zero and then joins c, so
+// rounding errors do not grow with everything that c already holds.
+typedef struct {
+    const real *a;  // broadcast, one element at a time
+    ptrdiff_t a_row, a_step;
+    const char *b;  // loaded as vectors
+    ptrdiff_t b_step, b_block;  // bytes to the next i, and to the next block of columns
+    real *c;
+    ptrdiff_t c_row;
+    int rows, vectors, depth;
+    bool add;           // to c; otherwise c is overwritten
+    const real *decay;  // NULL, or for each row a factor for the c that is added to
+} product;
+
+// The constants that a micro-kernel is compiled for.
+typedef struct {
+    int rows, vectors;
+    fa_type b_type;
+    bool pairs;  // each lane of a and b holds two bfloat16 numbers
+} form;
+
+enum { MOST_BLOCK_ROWS = 8, MOST_BLOCK_VECTORS = 8, PACE_DEPTH = 4 };
+typedef vec block_sums[MOST_BLOCK_ROWS][MOST_BLOCK_VECTORS];
+
+INLINE void multiply_step(form f, block_sums sums, const real *a, ptrdiff_t a_row, const char *b) {
+    vec column[MOST_BLOCK_VECTORS];
+    UNROLLED(v, f.vectors) column[v] = load_as(f.b_type, b + v * LANES * fa_type_size(f.b_type));
+    UNROLLED(r, f.rows) {
+        vec x = splat(a[r * a_row]);
+        UNROLLED(v, f.vectors) sums[r][v] = f.pairs ? fmadd_pairs(x, column[v], sums[r][v]) : fmadd(x, column[v], sums[r][v]);
+    }
+}
+
+// Computes f.rows by f.vectors of the product, from `row` on. `pace` may be NULL.
+INLINE void multiply_block(form f, product p, int row, pacer *pace) {
+    block_sums sums;
+    UNROLLED(r, f.rows) UNROLLED(v, f.vectors) sums[r][v] = splat(0);
+    const real *a = p.a + row * p.a_row;
+    const char *b = p.b;
+    int left = p.depth;
+    for (; left >= PACE_DEPTH; left -= PACE_DEPTH) {
+        if (pace) keep_pace(pace, PACE_DEPTH * f.vectors);
+        UNROLLED(i, PACE_DEPTH) multiply_step(f, sums, a + i * p.a_step, p.a_row, b + i * p.b_step);
+        a += PACE_DEPTH * p.a_step, b += PACE_DEPTH * p.b_step;
+    }
+    for (; left; left--, a += p.a_step, b += p.b_step) multiply_step(f, sums, a, p.a_row, b);
+
+    real *c = p.c + row * p.c_row;
+    if (p.add) {
+        UNROLLED(r, f.rows) {
+            vec decay = splat(p.decay ? p.decay[row + r] : 1);
+            UNROLLED(v, f.vectors) {
+                real *at = c + r * p.c_row + v * LANES;
+                store(at, p.decay ? fmadd(load(at), decay, sums[r][v]) : load(at) + sums[r][v]);
+            }
+        }
+    } else {
+        UNROLLED(r, f.rows) UNROLLED(v, f.vectors) store(c + r * p.c_row + v * LANES, sums[r][v]);
+    }
+}
+
+INLINE form resized(form f, int rows, int vectors) {
+    f.rows = rows, f.vectors = vectors;
+    return f;
+}
+
+INLINE void multiply_column(form f, product p, wish_list *wishes) {
+    int row = 0;
+    for (; row + f.rows <= p.rows; row += f.rows) {
+        fetch_some(wishes);
+        multiply_block(f, p, row, NULL);
+    }
+    UNROLLED(halvings, 3) {
+        int rows = 4 >> halvings;
+        if (rows >= f.rows || row + rows > p.rows) continue;
+        multiply_block(resized(f, rows, f.vectors), p, row, NULL);
+        row += rows;
+    }
+}
+
+// A narrow last column takes more rows at once, to keep enough sums in flight.
+INLINE void multiply(form f, product p, wish_list *wishes) {
+    for (; p.vectors >= f.vectors; p.vectors -= f.vectors, p.b += p.b_block, p.c += f.vectors * LANES)
+        multiply_column(f, p, wishes);
+    UNROLLED(i, f.vectors - 1) {
+        int rows = 2 * (i + 1) <= f.vectors ? MOST_BLOCK_ROWS : f.rows;
+        if (p.vectors == i + 1) multiply_column(resized(f, rows, i + 1), p, wishes);
+    }
+}
+
+enum { PANEL_ROWS = SCORE_VECTORS * LANES, DOT_RUN = 128 };
+
+// Rows of queries, transposed panel by panel: [panel][feature][PANEL_ROWS].
+INLINE ptrdiff_t panel_size(int64_t features) { return (ptrdiff_t)padded(features) * PANEL_ROWS; }
+
+// Long dot products are summed in runs, which bounds their rounding error.
+INLINE void multiply_scores_as(bool pairs, product p, wish_list *wishes) {
+    p.a_step = 1, p.b_step = PANEL_ROWS * sizeof(real), p.decay = NULL;
+    p.b_block = panel_size(p.depth) * (ptrdiff_t)sizeof(real);
+    for (int done = 0, features = p.depth; done < features; done += DOT_RUN) {
+        product run = p;
+        run.a += done, run.b += done * p.b_step;
+        run.depth = (int)fa_min(DOT_RUN, features - done), run.add = done;
+        multiply((form){SCORE_ROWS, SCORE_VECTORS, REAL_TYPE, pairs}, run, wishes);
+    }
+}
+
+// c[key][row] from keys in a, and panels in b.
+OUTLINE void multiply_scores(const product *p, wish_list *wishes) { multiply_scores_as(false, *p, wishes); }
+
+// c[row][feature] from a tile [key][row] in a, and values packed by_blocks in b.
+INLINE void multiply_values_as(bool pairs, ptrdiff_t tile_stride, product p, wish_list *wishes) {
+    p.a_row = 1, p.a_step = tile_stride, p.b_step = BLOCK_COLUMNS * sizeof(real);
+    multiply((form){VALUE_ROWS, VALUE_VECTORS, REAL_TYPE, pairs}, p, wishes);
+}
+
+// The product with b and its block stride taken from a packed matrix.
+INLINE product with_blocks(product p, packed b, int first_row, int columns) {
+    p.b = (const char *)packed_at(b, first_row, 0), p.b_block = b.block * (ptrdiff_t)sizeof(real);
+    p.vectors = padded(columns) / LANES;
+    return p;
+}

@@ -1,0 +1,198 @@
+// The steps between a dot product and a weight. Every kernel shares them: each works on vectors of
+// scores, row parameters and key numbers, whether rows or keys lie across the lanes.
+
+enum { MOST_TILE_ROWS = 64 };
+_Static_assert((int)PANEL_ROWS <= MOST_TILE_ROWS && (int)BACKWARD_ROWS <= MOST_TILE_ROWS, "tile rows");
+
+typedef struct {
+    const fa_sequence *sequence;
+    const fa_row *rows;
+    const fa_band *band;
+    int64_t first_key;
+    int row_count, keys;
+    bool rows_across;  // [key][row], and otherwise [row][key]; padded to whole vectors both ways
+    ptrdiff_t stride;
+    real *scores;
+    real *bias, *spare;  // scratch of the same shape
+    bool biased;         // `bias` holds the bias, with -inf where a mask has a hole
+    real *cap_slopes;    // NULL, or receives the soft cap's derivative
+} tile;
+
+typedef real row_values[MOST_TILE_ROWS];
+
+INLINE int tile_lines(tile t) { return t.rows_across ? t.keys : t.row_count; }
+INLINE int tile_lanes(tile t) { return t.rows_across ? t.row_count : t.keys; }
+
+// Runs its body with `line`, `lane` and the offset `at` of each vector of a tile.
+#define EACH_VECTOR(t)                                      \
+    for (int lane = 0; lane < tile_lanes(t); lane += LANES) \
+        for (ptrdiff_t line = 0, at = lane; line < tile_lines(t); line++, at += (t).stride)
+
+INLINE vec of_row(tile t, const real *values, ptrdiff_t line, int lane) {
+    return t.rows_across ? load(values + lane) : splat(values[line]);
+}
+
+// Counted from the tile's first key.
+INLINE vec key_numbers(tile t, ptrdiff_t line, int lane) {
+    return t.rows_across ? splat((real)line) : lane_numbers() + splat((real)lane);
+}
+
+// Lanes past the last row repeat it.
+INLINE const fa_row *tile_row(tile t, int r) { return &t.rows[r < t.row_count ? r : t.row_count - 1]; }
+
+// Reads the tile's part of an array [head][query][key].
+static void load_tile(real *to, const tile *t, const fa_array *array) {
+    ptrdiff_t offsets[MOST_TILE_ROWS];
+    find_rows(offsets, array, t->rows, t->row_count);
+    matrix from = queries_of(array, t->sequence, t->keys);
+    from.data += t->first_key * array->column;
+    const fa_problem *p = t->sequence->problem;
+    if (!t->rows_across) {
+        pack(by_rows(to, t->stride), &from, offsets, t->row_count);
+    } else if (array->row || (array->head && p->heads > p->kv_heads)) {
+        pack_transposed(to, t->stride, &from, offsets, t->row_count, 1);
+    } else {
+        real shared[TILE_KEYS + BACKWARD_KEYS];
+        pack(by_rows(shared, 0), &from, offsets, 1);
+        tile whole = *t;
+        EACH_VECTOR(whole) store(to + at, splat(shared[line]));
+    }
+}
+
+OUTLINE bool load_bias(tile *result) {
+    const fa_problem *p = result->sequence->problem;
+    tile t = *result;
+    if ((t.biased = p->bias.data)) load_tile(t.bias, result, &p->bias);
+    for (int which = 0; which < 2; which++) {
+        if (!t.band->holes[which]) continue;
+        load_tile(t.spare, result, &p->masks[which]);
+        EACH_VECTOR(t) {
+            vec kept = t.biased ? load(t.bias + at) : splat(0);
+            store(t.bias + at, WHERE(load(t.spare + at) == splat(0), splat(-INFINITY), kept));
+        }
+        t.biased = true;
+    }
+    result->biased = true;
+    for (int lane = 0; lane < tile_lanes(t); lane += LANES) {
+        bits visible = {0};
+        for (int line = 0; line < tile_lines(t); line++)
+            visible |= (bits)(load(t.bias + line * t.stride + lane) != splat(-INFINITY));
+        if (any_lane(visible & (bits)(lane_numbers() < splat((real)(tile_lanes(t) - lane))))) return true;
+    }
+    return false;
+}
+
+// Places a tile on the keys of first..end that its rows can see. False if there are none.
+// It starts on an even key, which keeps bfloat16 pairs together.
+INLINE bool open_tile(tile *t, int64_t first, int64_t end) {
+    first = fa_max(first, t->band->first), end = fa_min(end, t->band->end);
+    if (first >= end) return false;
+    t->first_key = first & -2, t->keys = (int)(end - t->first_key), t->biased = false;
+    return !(t->sequence->problem->bias.data || t->band->holes[0] || t->band->holes[1]) || load_bias(t);
+}
+
+INLINE void cap_scores(tile t, double softcap) {
+    double most = sqrt(REAL_MAX);  // so that neither 1 / cap nor score / cap underflows
+    real cap = (real)(softcap > most ? most : softcap < 1 / most ? 1 / most : softcap);
+    EACH_VECTOR(t) {
+        vec x = tanh_vector(load(t.scores + at) * splat(1 / cap));
+        if (t.cap_slopes) store(t.cap_slopes + at, fmadd(-x, x, splat(1)));
+        store(t.scores + at, x * splat(cap));
+    }
+}
+
+INLINE void add_alibi(tile t, const fa_array *array) {
+    row_values slopes, positions;
+    for (int r = 0; r < padded(t.row_count); r++) {
+        const fa_row *row = tile_row(t, r);
+        slopes[r] = -read_by_head(array, t.sequence, row);
+        positions[r] = (real)((double)t.sequence->offset + (double)(row->query - t.first_key));
+    }
+    EACH_VECTOR(t) {
+        vec distance = absolute(of_row(t, positions, line, lane) - key_numbers(t, line, lane));
+        store(t.scores + at, fmadd(of_row(t, slopes, line, lane), distance, load(t.scores + at)));
+    }
+}
+
+// Only -inf hides, and it hides a NaN too.
+INLINE void add_bias(tile t) {
+    EACH_VECTOR(t) {
+        vec bias = load(t.bias + at), sum = maximum(splat(-REAL_MAX), load(t.scores + at) + bias);
+        store(t.scores + at, WHERE(bias == splat(-INFINITY), bias, sum));
+    }
+}
+
+// Hides the keys outside each row's band, and any lanes past the tile's last key.
+INLINE void hide_outside(tile t, int64_t first, int64_t end) {
+    if (first >= end) return;
+    if (t.rows_across) t.scores += (first - t.first_key) * t.stride, t.first_key = first, t.keys = (int)(end - first);
+    row_values firsts, ends;
+    for (int r = 0; r < (t.rows_across ? padded(t.row_count) : t.row_count); r++) {
+        firsts[r] = (real)(int)fa_clamp(tile_row(t, r)->first - t.first_key, 0, t.keys);
+        ends[r] = (real)(int)fa_clamp(tile_row(t, r)->end - t.first_key, 0, t.keys);
+    }
+    EACH_VECTOR(t) {
+        vec key = key_numbers(t, line, lane);
+        bits inside = (bits)(key >= of_row(t, firsts, line, lane)) & (bits)(key < of_row(t, ends, line, lane));
+        store(t.scores + at, blend(inside, load(t.scores + at), splat(-INFINITY)));
+    }
+}
+
+INLINE void adjust_scores_as(bool rows_across, tile t) {
+    const fa_problem *p = t.sequence->problem;
+    t.rows_across = rows_across;
+    if (p->softcap) cap_scores(t, p->softcap);
+    if (p->slopes.data) add_alibi(t, &p->slopes);
+    if (t.biased) add_bias(t);
+    int64_t first = t.first_key, end = first + t.keys;
+    int64_t common_first = fa_clamp(t.band->common_first, first, end);
+    int64_t common_end = fa_clamp(t.band->common_end, common_first, end);
+    if (rows_across) {
+        hide_outside(t, first, common_first);
+        hide_outside(t, common_end, end);
+    } else if (common_end - common_first < padded(t.keys)) {
+        hide_outside(t, first, end);
+    }
+}
+
+// Turns scaled dot products into final scores, with -inf for hidden keys.
+OUTLINE void adjust_scores(const tile *t) {
+    if (t->rows_across)
+        adjust_scores_as(true, *t);
+    else
+        adjust_scores_as(false, *t);
+}
+
+// One step of the SplitMix64 generator.
+INLINE uint64_t mix(uint64_t z) {
+    z += UINT64_C(0x9e3779b97f4a7c15);
+    z = (z ^ z >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+    z = (z ^ z >> 27) * UINT64_C(0x94d049bb133111eb);
+    return z ^ z >> 31;
+}
+
+// Zeroes the entries of `values`, shaped like the tile, that dropout drops. reference.py has the
+// same hash: a 64-bit key from (seed, batch, head, query), then 32-bit rounds on the key's number.
+OUTLINE void drop(const tile *shape, real *values) {
+    const tile t = *shape;
+    const fa_problem *p = t.sequence->problem;
+    const real_bits low_32 = 0xffffffff, threshold = (real_bits)(p->dropout * (1 << 24));
+    uint64_t entry = mix(mix(p->seed) + (uint64_t)t.sequence->number);
+    real_bits lows[MOST_TILE_ROWS], highs[MOST_TILE_ROWS];
+    for (int r = 0; r < padded(t.row_count); r++) {
+        const fa_row *row = tile_row(t, r);
+        uint64_t key = mix(mix(entry + (uint64_t)row->head) + (uint64_t)row->query);
+        lows[r] = (uint32_t)(key + (uint64_t)t.first_key * 0x9e3779b9), highs[r] = (uint32_t)(key >> 32);
+    }
+    bits lane_steps = {0};
+    UNROLLED(i, LANES) lane_steps[i] = (real_bits)i * 0x9e3779b9;
+    EACH_VECTOR(t) {
+        bits x = t.rows_across ? (bits)load(lows + lane) + (real_bits)line * 0x9e3779b9
+                               : lane_steps + (lows[line] + (real_bits)lane * 0x9e3779b9);
+        x &= low_32;
+        x = (x ^ x >> 16) * 0x7feb352d & low_32;
+        x ^= t.rows_across ? (bits)load(highs + lane) : (bits){0} + highs[line];
+        x = (x ^ x >> 15) * 0x846ca68b & low_32;
+        store(values + at, (vec)((bits)load(values + at) & (bits)(x >> 8 >= threshold)));
+    }
+}

@@ -1,0 +1,126 @@
+// The running softmax of some rows, and what both forward kernels need to advance it.
+
+// Over the keys so far: each row's largest score, its sum of e^(score - max), and the sum of values
+// with those weights. With no key the maximum is -REAL_MAX, so that score - max is never NaN.
+typedef struct {
+    real *max, *sum, *out;
+} state;
+
+// The few-query kernel works on up to four rows at once, and may write those past the last.
+INLINE int state_rows(int64_t rows) { return (int)fa_round_up(rows, LANES < 4 ? 4 : LANES); }
+
+static size_t state_bytes(const fa_problem *p, int64_t rows) {
+    return sizeof(real) * (size_t)state_rows(rows) * (size_t)(2 + padded(p->value_features));
+}
+
+INLINE state state_at(void *memory, int64_t rows) {
+    real *max = memory;
+    return (state){max, max + state_rows(rows), max + 2 * state_rows(rows)};
+}
+
+typedef struct {
+    int64_t number;
+    fa_task task;
+    fa_sequence sequence;
+    matrix k, v;
+} assignment;
+
+// A worker's scratch, and the piece that it is working on.
+typedef struct {
+    fa_worker *worker;
+    const fa_problem *problem;
+    const assignment *now, *next;  // `next` is NULL if it is not known yet
+    int row_count, out_stride;
+    bool pairs;    // multiply in bfloat16 pairs
+    bool careful;  // keep values that are not finite out of the product
+    bool looks_ahead;  // the problem is too large to be in cache already
+    fa_row *rows;
+    fa_band *bands;  // one for each panel
+    bool *started;   // a panel's `out` has been written
+    real *queries, *keys, *values, *scores, *bias, *spare, *line;
+    void *states[2];
+    wish_list wishes;
+} workspace;
+
+INLINE tile tile_of(const workspace *w, int first_row, int rows, const fa_band *band) {
+    return (tile){.sequence = &w->now->sequence, .rows = w->rows + first_row, .band = band, .row_count = rows,
+                  .scores = w->scores, .bias = w->bias, .spare = w->spare};
+}
+
+// In careful mode, `spare` keeps the scores for add_non_finite.
+INLINE void remember_scores(const tile *t) {
+    memcpy(t->spare, t->scores, sizeof(real) * (size_t)(tile_lines(*t) * t->stride));
+}
+
+// A hidden NaN would enter the product as 0 * NaN. So careful mode multiplies with zeros in place
+// of values that are not finite, and this adds those to the rows that see them.
+OUTLINE void add_non_finite(const workspace *w, const tile *t, real *out) {
+    for (int key = 0; key < t->keys; key++) {
+        matrix value = from_row(w->now->v, t->first_key + key);
+        pack(by_rows(w->line, 0), &value, NULL, 1);
+        for (int c = 0; c < w->out_stride; c += LANES) {
+            vec x = load(w->line + c);
+            if (!any_lane(~is_finite(x))) continue;
+            for (int r = 0; r < t->row_count; r++) {
+                real *at = out + (ptrdiff_t)r * w->out_stride + c;
+                real score = t->spare[t->rows_across ? key * t->stride + r : r * t->stride + key];
+                if (score != -INFINITY) store(at, load(at) + blend(is_finite(x), splat(0), x));
+            }
+        }
+    }
+}
+
+// Adds the keys of `part` to those of `total`.
+static void merge_states(const workspace *w, state total, state part) {
+    for (int r = 0; r < w->row_count; r++) {
+        if (part.sum[r] == 0) continue;  // as if the chunk had been skipped, to the bit
+        vec max = maximum(splat(total.max[r]), splat(part.max[r]));
+        vec decay = exp_neg(splat(total.max[r]) - max), weight = exp_neg(splat(part.max[r]) - max);
+        total.max[r] = max[0], total.sum[r] = total.sum[r] * decay[0] + part.sum[r] * weight[0];
+        ptrdiff_t first = (ptrdiff_t)r * w->out_stride;
+        for (ptrdiff_t at = first; at < first + w->out_stride; at += LANES)
+            store(total.out + at, fmadd(load(total.out + at), decay, load(part.out + at) * weight));
+    }
+}
+
+// Adds the sinks to up to MOST_TILE_ROWS rows, and finds the factors that normalise their weights.
+static void close_rows(const workspace *w, state s, int first, int count, real *factors) {
+    const fa_problem *p = w->problem;
+    row_values sinks;
+    for (int r = 0; p->sinks.data && r < padded(count); r++)
+        sinks[r] = r < count ? read_by_head(&p->sinks, &w->now->sequence, &w->rows[first + r]) : 0;
+    for (int r = 0; r < count; r += LANES) {
+        vec sum = load(s.sum + first + r), decay = splat(1);
+        if (p->sinks.data) {
+            vec before = load(s.max + first + r), max = maximum(before, load(sinks + r));
+            decay = exp_neg(before - max);
+            sum = fmadd(sum, decay, exp_neg(load(sinks + r) - max));
+            store(s.max + first + r, max), store(s.sum + first + r, sum);
+        }
+        if (p->dropout) decay *= splat((real)(1 / (1 - p->dropout)));
+        store(factors + r, WHERE(sum == splat(0), splat(0), decay / sum));
+    }
+}
+
+static void write_results(const workspace *w, state s) {
+    const fa_problem *p = w->problem;
+    const fa_sequence *sequence = &w->now->sequence;
+    matrix out = queries_of(&p->out, sequence, p->value_features);
+    for (int first = 0; first < w->row_count; first += MOST_TILE_ROWS) {
+        int count = (int)fa_min(MOST_TILE_ROWS, w->row_count - first);
+        row_values factors;
+        ptrdiff_t offsets[MOST_TILE_ROWS];
+        close_rows(w, s, first, count, factors);
+        find_rows(offsets, &p->out, w->rows + first, count);
+        unpack(&out, offsets, count, s.out + (ptrdiff_t)first * w->out_stride, w->out_stride, factors);
+    }
+    for (int r = 0; p->lse.data && r < w->row_count; r++) {
+        real lse = (real)(s.max[r] + log(s.sum[r]));
+        memcpy(fa_by_query(&p->lse, sequence) + fa_row_offset(&p->lse, &w->rows[r]), &lse, sizeof lse);
+    }
+    bool saves = p->stats.data && ((const fa_plan *)w->worker->job->context)->pass == FA_PASS_STATS;
+    for (int r = 0; saves && r < w->row_count; r++) {
+        char *at = fa_by_query(&p->stats, sequence) + fa_row_offset(&p->stats, &w->rows[r]);
+        memcpy(at, &s.max[r], sizeof(real)), memcpy(at + p->stats.column, &s.sum[r], sizeof(real));
+    }
+}
