@@ -162,6 +162,19 @@ def test_generation_returns_attentions():
     assert_close(ours.attentions, eager.attentions)
 
 
+@pytest.mark.parametrize("return_dict", [False, True])
+def test_attentions_are_never_empty(return_dict):
+    config = transformers.FalconConfig(
+        vocab_size=50, hidden_size=32, num_hidden_layers=1, num_attention_heads=4, alibi=True
+    )
+    model = transformers.AutoModel.from_config(config, attn_implementation="fastattn")
+    ours = model(TOKENS, attention_mask=RIGHT_PADDED, return_dict=return_dict)[0]
+    with pytest.raises(ValueError, match="does not pass output_attentions"):
+        model(TOKENS, output_attentions=True, return_dict=return_dict)
+    model.set_attn_implementation("eager")
+    assert_close(ours, model(TOKENS, attention_mask=RIGHT_PADDED, output_attentions=True)[0])
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_training_with_dropout_and_checkpoints(reentrant):
     def gradients(checkpoints):

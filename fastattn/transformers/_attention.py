@@ -53,7 +53,7 @@ def attention(
     output_attentions: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Take ``(B, H, L, D)`` tensors; return ``(B, L, H, Dv)`` and the weights if they are wanted."""
+    """Take ``(B, H, L, D)`` tensors; return ``(B, L, H, Dv)`` and the weights, if wanted."""
     for name, given in kwargs.items():
         if name not in _HARMLESS and given is not None:
             _check_extra(module, name, given, attention_mask)
@@ -103,7 +103,7 @@ def _from_mask(mask: Tensor, query: Tensor, key: Tensor) -> Options:
     if isinstance(mask, LazyMask):
         shape = mask.shape
         fits = query.ndim == 4 and shape[2] == query.shape[2] and shape[3] == key.shape[2]
-        if (fits or not mask.options) and mask.values_given_out is None:
+        if (fits or not mask.options) and not mask.given_out:
             return dict(mask.options)
         mask = mask.to_values()
     if not isinstance(mask, Tensor):

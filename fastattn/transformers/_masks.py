@@ -26,15 +26,15 @@ class LazyMask(Tensor):
     """
 
     options: Options
-    #: The values, once the model holds a view of them or has written to them.
-    values_given_out: Tensor | None
+    #: Holds the values once the model has a view of them or has written to them. Aliases share it.
+    given_out: list[Tensor]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: Any, shape: tuple[int, ...], dtype: torch.dtype, options: Options) -> Any:
         mask: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
-        mask.options, mask.values_given_out = options, None
+        mask.options, mask.given_out = options, []
         return mask
 
     @classmethod
@@ -42,19 +42,21 @@ class LazyMask(Tensor):
         def read(mask: LazyMask) -> Tensor:
             values = mask.to_values()
             if func.is_view or func._schema.is_mutable:
-                mask.values_given_out = values
+                mask.given_out[:] = [values]
             return values
 
         # Gradient checkpointing detaches a layer's inputs, and must then repeat the same call.
-        if func is torch.ops.aten.detach.default and args[0].values_given_out is None:
-            return cls(args[0].shape, args[0].dtype, args[0].options)
+        if func is torch.ops.aten.detach.default:
+            alias = cls(args[0].shape, args[0].dtype, args[0].options)
+            alias.given_out = args[0].given_out
+            return alias
         args, kwargs = tree_map_only(cls, read, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def to_values(self) -> Tensor:
         """Return the mask as an ordinary tensor."""
-        if self.values_given_out is not None:
-            return self.values_given_out
+        if self.given_out:
+            return self.given_out[0]
         values = torch.zeros(self.shape, dtype=self.dtype, device="cpu")
         hidden = ~visible(self.options, *self.shape[2:])
         return values.masked_fill_(hidden, torch.finfo(self.dtype).min)

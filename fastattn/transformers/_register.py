@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any
 
 import transformers
@@ -85,3 +86,20 @@ def _admit(model: PreTrainedModel) -> None:
         )
     kind = type(model.config)
     SUPPORTS_SDPA[kind] = SUPPORTS_SDPA.get(kind, True) and bool(model._supports_sdpa)
+    if (
+        not getattr(model, "_can_record_outputs", None)
+        and "output_attentions" in inspect.signature(model.forward).parameters
+        and _refuse_empty_attentions not in model._forward_hooks.values()
+    ):
+        model.register_forward_hook(_refuse_empty_attentions)
+
+
+def _refuse_empty_attentions(model: PreTrainedModel, inputs: Any, output: Any) -> None:
+    """Some models, such as Falcon, collect weights without asking their attention for any."""
+    if model.config._attn_implementation == _NAME and isinstance(output, dict | tuple):
+        for layers in output.values() if isinstance(output, dict) else output:
+            if isinstance(layers, tuple) and layers and all(x is None for x in layers):
+                raise ValueError(
+                    f"{type(model).__name__} does not pass output_attentions on to its attention: "
+                    'use attn_implementation="eager" to get the weights'
+                )
