@@ -1,4 +1,6 @@
 // The entry points: each plans a job and runs it on the selected target.
+#include <math.h>
+
 #include "float_state.h"
 #include "plan.h"
 
@@ -8,6 +10,21 @@ static bool make_plan(fa_plan *plan, const fa_problem *problem, fa_pass pass) {
     bool made = fa_make_plan(plan, problem, fa_kernels_for(problem->arithmetic), pass);
     restore_float_state(saved);
     return made;
+}
+
+bool fa_wants_threads(const fa_problem *problem) {
+    uint64_t saved = enter_float_state();
+    bool wants = fa_worth_threads(problem);
+    restore_float_state(saved);
+    return wants;
+}
+
+double fa_default_scale(int64_t features) {
+    uint64_t saved = enter_float_state();
+    volatile int64_t count = features;  // volatile keeps the arithmetic between the two switches
+    volatile double scale = 1 / sqrt((double)count);
+    restore_float_state(saved);
+    return scale;
 }
 
 static fa_status run_pass(const fa_problem *problem, fa_pass pass) {

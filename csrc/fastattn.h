@@ -64,6 +64,8 @@ typedef struct {
 fa_status fa_forward(const fa_problem *problem);
 fa_status fa_backward(const fa_problem *problem);
 
+double fa_default_scale(int64_t features);
+
 // False when the problem is too small for a second thread to help.
 bool fa_wants_threads(const fa_problem *problem);
 

@@ -23,7 +23,7 @@ static double tile_cost(const fa_problem *p, double rows, double keys) {
     return (rows + 6) * (keys + 8) * features * (p->arithmetic == FA_FLOAT64 ? 2 : 1);
 }
 
-bool fa_wants_threads(const fa_problem *p) {
+bool fa_worth_threads(const fa_problem *p) {
     if (!p->kv_heads) return false;
     double units = (double)fa_batch_size(&p->batch) * (double)p->kv_heads;
     double rows = (double)(p->picked ? p->picked_count : p->queries) * (double)(p->heads / p->kv_heads);

@@ -85,6 +85,7 @@ fa_task fa_find_task(const fa_plan *plan, int64_t number);
 
 // How many threads are worth waking for `cost` multiply-adds.
 int fa_threads_for(double cost, int most);
+bool fa_worth_threads(const fa_problem *problem);
 
 // Elementwise passes give each task about this many elements.
 static inline int64_t fa_rows_per_task(int64_t columns) { return 1 + 16384 / (columns + 16); }

@@ -102,7 +102,7 @@ static void close_rows(const workspace *w, state s, int first, int count, real *
     }
 }
 
-static void write_results(const workspace *w, state s) {
+static void write_results(workspace *w, state s) {
     const fa_problem *p = w->problem;
     const fa_sequence *sequence = &w->now->sequence;
     matrix out = queries_of(&p->out, sequence, p->value_features);

@@ -1,0 +1,221 @@
+# Reads the caller's arrays in place, and allocates results.
+
+cdef enum:
+    MOST_DIMS = FA_MAX_AXES + 3
+    OTHER_INTEGER = FA_INT64 + 1  # never reaches C
+
+cdef object ndarray = np.ndarray, np_empty = np.empty, np_zeros = np.zeros
+cdef object BYTE = np.dtype(np.uint8)
+cdef tuple TYPE_NAMES = ("float32", "float64", "float16", "bfloat16", "bool", "int64")
+cdef list DTYPES = [None if name == "bfloat16" else np.dtype(name) for name in TYPE_NAMES]
+cdef dict KINDS = {np.dtype(code): OTHER_INTEGER for code in np.typecodes["AllInteger"]}
+KINDS.update({dtype: kind for kind, dtype in enumerate(DTYPES) if dtype is not None})
+cdef int64_t nothing[1]  # where an empty array points
+
+
+cdef object dtype_of(int kind):
+    if DTYPES[kind] is None:
+        DTYPES[kind] = _arrays.bfloat16()
+    return DTYPES[kind]
+
+
+@cython.final
+@cython.no_gc
+cdef class Array:
+    """An array's memory, kept alive. Strides are in bytes."""
+
+    cdef char *data
+    cdef int ndim, kind, itemsize
+    cdef bint read_only, unsigned, has_buffer
+    cdef int64_t sizes[MOST_DIMS]
+    cdef ptrdiff_t strides[MOST_DIMS]
+    cdef Py_buffer buffer
+    cdef object owner
+
+    def __dealloc__(self):
+        if self.has_buffer:
+            PyBuffer_Release(&self.buffer)
+
+    @property
+    def shape(self):
+        return tuple([self.sizes[i] for i in range(self.ndim)])
+
+    @property
+    def __array_interface__(self):
+        letter = "f" if self.kind < FA_BFLOAT16 else "b" if self.kind == FA_BOOL else "i"
+        return {
+            "version": 3,
+            "data": (<uintptr_t>self.data, self.read_only),
+            "shape": self.shape,
+            "strides": tuple([self.strides[i] for i in range(self.ndim)]),
+            "typestr": np.dtype(f"{'u' if self.unsigned else letter}{self.itemsize}").str,
+        }
+
+    def numpy(self):
+        """Return a NumPy view."""
+        if self.has_buffer:
+            return self.owner
+        view = np.asarray(self)
+        return view.view(dtype_of(FA_BFLOAT16)) if self.kind == FA_BFLOAT16 else view
+
+    cdef str type_name(self):
+        return TYPE_NAMES[self.kind] if self.kind < OTHER_INTEGER else self.numpy().dtype.name
+
+    cdef bint is_float(self) noexcept:
+        return self.kind <= FA_BFLOAT16
+
+    cdef bint is_empty(self) noexcept:
+        for i in range(self.ndim):
+            if not self.sizes[i]:
+                return True
+        return False
+
+    # Axes count from the end here. A missing one has size 1, and any of size 1 has stride 0.
+    cdef inline int64_t size(self, int back) noexcept:
+        return self.sizes[self.ndim - back] if 0 < back <= self.ndim else 1
+
+    cdef inline ptrdiff_t stride(self, int back) noexcept:
+        return self.strides[self.ndim - back] if self.size(back) > 1 else 0
+
+
+cdef int set_ndim(Array a, str name, int ndim) except -1:
+    if not 0 <= ndim <= MOST_DIMS:
+        raise ValueError(f"{name} has {ndim} axes, but may have at most {<int>MOST_DIMS}")
+    a.ndim = ndim
+
+
+cdef Array from_numpy(str name, object x, int kind):
+    cdef Array a = Array.__new__(Array)
+    # No format is asked for: ml_dtypes cannot give one.
+    PyObject_GetBuffer(x, &a.buffer, PyBUF_STRIDES)
+    a.has_buffer, a.owner, a.kind = True, x, kind
+    a.data, a.itemsize, a.read_only = <char *>a.buffer.buf, a.buffer.itemsize, a.buffer.readonly
+    set_ndim(a, name, a.buffer.ndim)
+    for i in range(a.ndim):
+        a.sizes[i], a.strides[i] = a.buffer.shape[i], a.buffer.strides[i]
+    return a
+
+
+cdef int dlpack_kind(DLTensor *t) noexcept:
+    if t.lanes != 1:
+        return -1
+    if t.code == DL_FLOAT and t.bits in (16, 32, 64):
+        return FA_FLOAT32 if t.bits == 32 else FA_FLOAT64 if t.bits == 64 else FA_FLOAT16
+    if t.code in (DL_INT, DL_UINT) and t.bits in (8, 16, 32, 64):
+        return FA_INT64 if t.code == DL_INT and t.bits == 64 else <int>OTHER_INTEGER
+    if t.code == DL_BFLOAT and t.bits == 16:
+        return FA_BFLOAT16
+    return FA_BOOL if t.code == DL_BOOL and t.bits == 8 else -1
+
+
+cdef Array from_capsule(str name, object capsule, bint lent):
+    # The capsule is kept and not consumed, so its own destructor releases the export.
+    cdef Array a = Array.__new__(Array)
+    cdef DLTensor *t
+    cdef DLVersioned *versioned
+    if PyCapsule_IsValid(capsule, "dltensor"):
+        # The legacy form cannot say whether it may be written to.
+        t, a.read_only = <DLTensor *>PyCapsule_GetPointer(capsule, "dltensor"), not lent
+    elif PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        versioned = <DLVersioned *>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        if versioned.major != 1:
+            raise TypeError(f"{name} speaks DLPack {versioned.major}, but must speak version 1")
+        t, a.read_only = &versioned.tensor, versioned.flags & (DL_READ_ONLY | DL_COPIED) != 0
+    else:
+        raise TypeError(f"{name}.__dlpack__() gave {type(capsule).__name__}, not a DLPack capsule")
+    if t.device_type != DL_CPU and t.device_type != DL_CUDA_HOST:
+        raise _arrays.not_on_cpu(name)
+    a.owner, a.kind, a.itemsize, a.unsigned = capsule, dlpack_kind(t), t.bits // 8, t.code == DL_UINT
+    if a.kind < 0:
+        raise _arrays.unsupported_type(name, f"DLPack type code {t.code} with {t.bits} bits")
+    set_ndim(a, name, t.ndim)
+    cdef ptrdiff_t dense = 1
+    for i in reversed(range(a.ndim)):
+        a.sizes[i], a.strides[i] = t.shape[i], (t.strides[i] if t.strides else dense) * a.itemsize
+        dense *= t.shape[i]
+    if t.data == NULL and not a.is_empty():
+        raise TypeError(f"{name} has no data behind it, but must be an ordinary CPU array")
+    a.data = t.data + t.byte_offset if t.data else <char *>nothing
+    return a
+
+
+cpdef Array read(str name, object x):
+    """Read any array of floats, integers or bools."""
+    if type(x) is not ndarray:
+        if type(x) is Array:
+            return x
+        if PyCapsule_IsValid(x, "dltensor") or PyCapsule_IsValid(x, "dltensor_versioned"):
+            return from_capsule(name, x, True)
+        if not isinstance(x, ndarray) and hasattr(x, "__dlpack__"):
+            return from_capsule(name, _arrays.export(name, x), False)
+        x = _arrays.as_numpy(name, x)
+    kind = KINDS.get(x.dtype)
+    if kind is None:
+        x = _arrays.as_numpy(name, x)
+        if x.dtype.name == "bfloat16":
+            KINDS[x.dtype] = FA_BFLOAT16
+        kind = KINDS[x.dtype]
+    return from_numpy(name, x, kind)
+
+
+cpdef Array operand(str name, object x):
+    """Read an array of numbers. Integers become float64."""
+    cdef Array a = read(name, x)
+    if a.is_float():
+        return a
+    if a.kind == FA_BOOL:
+        raise _arrays.unsupported_type(name, "bool")
+    return read(name, _arrays.as_float64(a.numpy()))
+
+
+cdef Array read_integers(str name, object x):
+    if type(x) is ndarray and x.dtype is DTYPES[FA_INT64]:
+        return from_numpy(name, x, FA_INT64)
+    return from_numpy(name, integers(name, x), FA_INT64)
+
+
+def integers(str name, x):
+    """Return a new int64 array."""
+    if isinstance(x, (int, list, tuple, range)):
+        _arrays.check_int64(name, x)
+    return _arrays.as_int64(name, read(name, x).numpy())
+
+
+cdef Array allocate(tuple shape, int kind, bint zeroed):
+    dtype = dtype_of(kind)
+    size = dtype.itemsize
+    for n in shape:
+        size *= n
+    if size >> 62:
+        raise MemoryError(f"cannot allocate a result of shape {shape}")
+    cdef Array raw = from_numpy("", (np_zeros if zeroed else np_empty)(size + 64, BYTE), OTHER_INTEGER)
+    return from_numpy("the result", ndarray(shape, dtype, raw.owner, -<uintptr_t>raw.data & 63), kind)
+
+
+def empty(tuple shape, dtype):
+    """Like `numpy.empty`, but aligned to 64 bytes."""
+    return allocate(shape, TYPE_NAMES.index(dtype.name), False).owner
+
+
+cdef bint may_overlap(Array a, Array b) noexcept:
+    cdef uintptr_t low[2]
+    cdef uintptr_t high[2]
+    cdef Array x
+    for i in range(2):
+        x = b if i else a
+        low[i], high[i] = <uintptr_t>x.data, <uintptr_t>x.data + x.itemsize
+        for axis in range(x.ndim):
+            if x.strides[axis] < 0:
+                low[i] += x.strides[axis] * (x.sizes[axis] - 1)
+            else:
+                high[i] += x.strides[axis] * (x.sizes[axis] - 1)
+    return low[0] < high[1] and low[1] < high[0] and not a.is_empty() and not b.is_empty()
+
+
+cdef bint may_overlap_itself(Array a):
+    reach = a.itemsize
+    for stride, size in sorted([(abs(a.strides[i]), a.sizes[i]) for i in range(a.ndim)]):
+        if size > 1 and stride < reach:
+            return not a.is_empty()
+        reach += stride * (size - 1)
+    return False

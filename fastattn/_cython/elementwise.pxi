@@ -1,0 +1,103 @@
+# Copies between types, and the layers' passes over rows.
+
+cdef enum:
+    THREADED_ELEMENTS = 1 << 17
+
+
+cdef void place_plainly(fa_array *to, fa_batch *batch, Array a) noexcept:
+    place_batch(to, batch, a, 3)
+    to.head, to.row, to.column = a.stride(3), a.stride(2), a.stride(1)
+
+
+cdef fa_status run_copy(fa_copy_problem *c) noexcept:
+    with nogil:
+        return fa_copy(c)
+
+
+cdef int overwrite(Array to, Array source, fa_runner runner) except -1:
+    """Copy an array of the same shape, or write zeros if `source` is None."""
+    cdef fa_copy_problem c
+    memset(&c, 0, sizeof(c))
+    c.runner, c.batch.axes = runner, max(to.ndim - 3, 0)
+    for axis in range(c.batch.axes):
+        c.batch.sizes[axis] = to.sizes[axis]
+    c.heads, c.rows, c.columns = to.size(3), to.size(2), to.size(1)
+    place_plainly(&c.to, &c.batch, to)
+    if source is not None:
+        place_plainly(&c.source, &c.batch, source)
+    if not to.is_empty():
+        check(run_copy(&c))
+
+
+def is_tokens_first(layout):
+    return tokens_first(layout)
+
+
+def store_tokens(str name, storage, Array tokens not None, starts, counts, bint transposed):
+    """Copy counts[b] of the tokens of sequence b to storage[b, :, starts[b]:].
+
+    The caller has checked the shapes, and that there is room. `counts` may be None, for all.
+    """
+    cdef Array to = read("storage", storage), first = read("starts", starts), number
+    cdef fa_copy_problem c
+    memset(&c, 0, sizeof(c))
+    c.batch.axes, c.batch.sizes[0], c.refuse_overflow = 1, to.size(4), True
+    c.heads, c.rows, c.columns = to.size(3), tokens.size(3 if transposed else 2), to.size(1)
+    place_plainly(&c.to, &c.batch, to)
+    place_plainly(&c.source, &c.batch, tokens)
+    if transposed:
+        c.source.head, c.source.row = c.source.row, c.source.head
+    place_batch(&c.starts, &c.batch, first, 0)
+    if counts is not None:
+        number = read("counts", counts)
+        place_batch(&c.counts, &c.batch, number, 0)
+    prepare_runner(&c.runner, None, to.size(4) * c.heads * c.rows * c.columns >= THREADED_ELEMENTS)
+    cdef fa_status status = run_copy(&c)
+    if status == FA_OVERFLOW:
+        raise ValueError(
+            f"{name} holds a finite value that is too large for a {to.type_name()} cache: use a wider dtype"
+        )
+    check(status)
+
+
+cdef void *dense(str name, object x, object like, tuple shape) except? NULL:
+    """Return the data of an array that the caller keeps alive, or NULL for None."""
+    if x is None:
+        return NULL
+    if x.dtype != like.dtype or x.shape != shape or not x.flags.c_contiguous:
+        raise ValueError(f"{name} must be a contiguous {like.dtype} array of shape {shape}")
+    return read(name, x).data
+
+
+cdef fa_matrix_problem describe_matrix(x, out, residual, weight, bias) except *:
+    cdef fa_matrix_problem c
+    cdef Array a = read("x", x)
+    if a.kind not in (FA_FLOAT32, FA_FLOAT64) or not a.ndim or not out.flags.writeable:
+        raise ValueError("x must be a float32 or float64 array with at least one axis")
+    memset(&c, 0, sizeof(c))
+    c.type, c.columns, c.rows = <fa_type>a.kind, a.size(1), x.size // max(a.size(1), 1)
+    c.x, c.out = dense("x", x, x, x.shape), dense("out", out, x, x.shape)
+    c.residual = dense("residual", residual, x, x.shape)
+    c.weight, c.bias = dense("weight", weight, x, (c.columns,)), dense("bias", bias, x, (c.columns,))
+    prepare_runner(&c.runner, None, x.size >= THREADED_ELEMENTS)
+    return c
+
+
+def activate(x, bias, str name):
+    """Replace x by the activation of x + bias."""
+    cdef fa_matrix_problem c = describe_matrix(x, x, None, None, bias)
+    c.activation = {"identity": FA_IDENTITY, "relu": FA_RELU, "gelu": FA_GELU}[name]
+    with nogil:
+        status = fa_activate(&c)
+    check(status)
+
+
+def layer_norm(x, residual, weight, bias, double eps):
+    """Return the layer norm of x + residual."""
+    out = empty(x.shape, x.dtype)
+    cdef fa_matrix_problem c = describe_matrix(x, out, residual, weight, bias)
+    c.epsilon = eps
+    with nogil:
+        status = fa_normalize(&c)
+    check(status)
+    return out

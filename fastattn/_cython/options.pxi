@@ -1,0 +1,155 @@
+# Checks the options of a call. Each is looked up in a dict, where None means "not given".
+
+cdef bint switch(str name, object x) except -1:
+    if x is True or x is False or isinstance(x, np.bool_) or (type(x) is int and x in (0, 1)):
+        return bool(x)
+    raise TypeError(f"{name} must be True or False, not {_arrays.describe(x)}")
+
+
+cdef double finite_number(str name, object x) except? -1:
+    cdef double number = x if type(x) is float else _arrays.as_number(name, x)
+    if not isfinite(number):
+        raise ValueError(f"{name} must be a finite number, not {number}")
+    return number
+
+
+cdef int take_window(fa_problem *c, object window) except -1:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise (ValueError if isinstance(window, (tuple, list)) else TypeError)(
+            f"window must be a pair (left, right), not {_arrays.describe(window)}: for a causal "
+            "window of n keys, the query's own included, pass (n - 1, 0)"
+        )
+    sides = [None if x is None else whole_number("each side of window", x) for x in window]
+    for side in sides:
+        if side is not None and side < 0:
+            raise ValueError(f"window is {tuple(window)}, but no side may be negative: None leaves a side open")
+    left, right = sides
+    c.has_left, c.has_right = left is not None, right is not None
+    c.left, c.right = min(left or 0, 2**63 - 1), min(right or 0, 2**63 - 1)
+
+
+cdef int take_integers(Problem p, str name, object x, fa_array *to, int64_t *number) except -1:
+    if type(x) is int and -(2**63) <= x < 2**63:
+        number[0], to.data, to.type = x, <char *>number, FA_INT64
+    else:
+        p.broadcast(name, to, read_integers(name, x), False, False, False)
+
+
+cdef int take_positions(Problem p, dict options) except -1:
+    cdef fa_problem *c = &p.c
+    x = options.get("window")
+    if x is not None:
+        take_window(c, x)
+    uses_positions = x is not None or c.slopes.data != NULL
+    if switch("causal", options.get("causal", False)):
+        c.has_right, c.right, uses_positions = True, 0, True
+
+    x = options.get("kv_lengths")
+    if x is not None:
+        take_integers(p, "kv_lengths", x, &c.kv_lengths, &p.length)
+        if "cache" not in options:  # whose lengths are its own
+            _arrays.check_range("kv_lengths", p.inputs["kv_lengths"].numpy() if "kv_lengths" in p.inputs else x, c.keys)
+    x = options.get("q_lengths")
+    if x is not None:
+        p.broadcast("q_lengths", &c.q_lengths, read_integers("q_lengths", x), False, False, False)
+
+    x = options.get("q_offset")
+    if x is not None:
+        take_integers(p, "q_offset", x, &c.offsets, &p.offset)
+    elif uses_positions and "cache" in options:
+        raise ValueError(
+            "q_offset is required, because the queries are not the tokens of the last append: "
+            f"pass the position of the first of these {c.queries} in each sequence"
+        )
+    elif uses_positions and c.kv_lengths.data and c.queries > 1:
+        raise ValueError(
+            "q_offset is required with kv_lengths and several queries: 0 for a right-padded "
+            "batch, kv_lengths - L when the queries are each sequence's last tokens"
+        )
+
+
+cdef int take_masks(Problem p, dict options) except -1:
+    cdef Array a
+    x = options.get("mask")
+    if x is not None:
+        a = read("mask", x)
+        if a.kind != FA_BOOL:
+            raise TypeError(
+                f"mask is {a.type_name()}, but must be bool: pass mask != 0 if 1 keeps a key, "
+                "or pass it as bias if it is to be added to the scores"
+            )
+        p.broadcast("mask", &p.c.masks[0], a, True, True, True)
+    x = options.get("key_mask")
+    if x is not None:
+        a = read("key_mask", x)
+        if a.is_float() and not a.is_empty():
+            raise TypeError(f"key_mask is {a.type_name()}, but must be bool or 0/1 integers: pass key_mask != 0")
+        if a.kind != FA_BOOL:
+            a = read("key_mask", _arrays.as_bool("key_mask", a.numpy()))
+        p.broadcast("key_mask", &p.c.masks[1], a, False, False, True)
+    x = options.get("bias")
+    if x is not None:
+        a = read("bias", x)
+        if not a.is_float():
+            raise TypeError(
+                f"bias is {a.type_name()}, but must be a float array: pass a bool array as mask, "
+                "or convert the numbers to floats"
+            )
+        p.broadcast("bias", &p.c.bias, a, True, True, True)
+
+
+cdef int take_numbers(fa_problem *c, dict options) except -1:
+    x = options.get("scale")
+    c.scale = fa_default_scale(c.features) if x is None else finite_number("scale", x)
+    x = options.get("softcap")
+    if x is not None:
+        c.softcap = finite_number("softcap", x)
+        if c.softcap <= 0:
+            raise ValueError(f"softcap must be above 0, or None for no cap, not {x}")
+    c.dropout = finite_number("dropout", options.get("dropout", 0.0))
+    if not 0 <= c.dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, not {c.dropout}")
+    x = options.get("seed")
+    if x is not None:
+        x = whole_number("seed", x)
+        if not 0 <= x < 2**64:
+            raise ValueError(f"seed must be from 0 to 2**64 - 1, not {x}")
+        c.seed = x
+    elif c.dropout:
+        c.seed = fresh_seed()
+
+
+def fresh_seed():
+    return int.from_bytes(os.urandom(8))
+
+
+cdef Problem describe(q, k, v, dict options, bint has_values):
+    cdef Problem p = Problem.__new__(Problem)
+    cdef Array w
+    if "w" in options:
+        p.form = HEADLESS
+    elif "cu_seqlens_q" in options:
+        p.form = PACKED
+    else:
+        p.form = LHD if tokens_first(options.get("layout", "HLD")) else HLD
+    p.take_operands(q, k, v, has_values)
+    if p.form == PACKED:
+        p.take_boundaries(options["cu_seqlens_q"], options.get("cu_seqlens_k"))
+    elif p.form == HEADLESS:
+        p.inputs["w"] = w = operand("w", options["w"])
+        if w.shape != (p.c.features,):
+            raise p.mismatch("q", "w", "w must have one entry for each feature")
+        p.c.additive.data, p.c.additive.type, p.c.additive.column = w.data, <fa_type>w.kind, w.stride(1)
+
+    take_numbers(&p.c, options)
+    take_masks(p, options)
+    x = options.get("alibi_slopes")
+    if x is not None:
+        p.broadcast("alibi_slopes", &p.c.slopes, operand("alibi_slopes", x), True, False, False)
+    x = options.get("sinks")
+    if x is not None:
+        p.broadcast("sinks", &p.c.sinks, operand("sinks", x), True, False, False)
+    take_positions(p, options)
+    prepare_runner(&p.c.runner, options.get("threads"), fa_wants_threads(&p.c))
+    p.c.runner.openmp = options.get("openmp") is True
+    return p

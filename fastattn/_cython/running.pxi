@@ -1,0 +1,80 @@
+# The thread count, Ctrl-C, and the choice of kernels.
+
+cdef object chosen_threads = None
+cdef unsigned long main_thread = threading.main_thread().ident
+
+
+def _adopt_thread():
+    global main_thread
+    main_thread = PyThread_get_thread_ident()
+
+
+os.register_at_fork(after_in_child=_adopt_thread)
+fa_init()
+
+
+cdef object whole_number(str name, object x):
+    if type(x) is int:
+        return x
+    if isinstance(x, bool) or not isinstance(x, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {_arrays.describe(x)}")
+    return int(x)
+
+
+cdef object thread_count(str name, object x):
+    x = whole_number(name, x)
+    if x < 1:
+        raise ValueError(f"{name} must be at least 1, not {x}")
+    return x
+
+
+def set_threads(n):
+    global chosen_threads
+    chosen_threads = thread_count("n", n)
+
+
+cpdef object default_threads():
+    if chosen_threads is not None:
+        return chosen_threads
+    if getenv("FASTATTN_NUM_THREADS") or getenv("OMP_NUM_THREADS"):
+        count = _machine.threads_from_environment()
+        if count:
+            return count
+    return min(fa_allowed_cpus(), _machine.cpu_quota())
+
+
+cdef flag interrupted() noexcept nogil:
+    with gil:
+        return PyErr_CheckSignals() != 0  # which leaves the exception set
+
+
+cdef int prepare_runner(fa_runner *runner, object threads, bint large) except -1:
+    if threads is not None:
+        runner.threads = min(thread_count("threads", threads), FA_MAX_THREADS)
+    else:
+        runner.threads = min(default_threads(), FA_MAX_THREADS) if large else 1
+    # Only the main thread handles signals, so no other has a reason to take the GIL.
+    runner.interrupted = interrupted if PyThread_get_thread_ident() == main_thread else NULL
+
+
+cdef int check(fa_status status) except -1:
+    if status == FA_NO_MEMORY:
+        raise MemoryError("cannot allocate the kernels' scratch memory")
+    return -1 if status == FA_INTERRUPTED else 0
+
+
+def targets():
+    """List the kernel sets that this CPU can run, from worst to best."""
+    names = []
+    while fa_target_name(len(names)):
+        names.append(fa_target_name(len(names)).decode())
+    return names
+
+
+def select(str name):
+    if name not in targets() or not fa_select_target(name.encode()):
+        raise ValueError(f"this CPU cannot run the kernels {name!r}; it has {', '.join(targets())}")
+
+
+def selected():
+    return fa_selected_target().decode()

@@ -1,0 +1,82 @@
+"""Gradients of attention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from . import _core
+from ._arrays import describe
+from ._types import Input, Layout, Result, Window
+
+_DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+
+
+class Pullback(Protocol):
+    def __call__(self, d_out: Input, wrt: Sequence[str] = ...) -> tuple[Result, ...]: ...
+
+
+def attention_vjp(
+    q: Input,
+    k: Input,
+    v: Input,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    mask: Input | None = None,
+    key_mask: Input | None = None,
+    bias: Input | None = None,
+    window: Window | None = None,
+    q_offset: Input | None = None,
+    kv_lengths: Input | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Input | None = None,
+    sinks: Input | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    layout: Layout = "HLD",
+    threads: int | None = None,
+) -> tuple[Result, Pullback]:
+    """Compute attention, and return with it a function that gives its gradients.
+
+    Parameters
+    ----------
+    q, k, v, causal, scale, mask, key_mask, bias, window, q_offset, kv_lengths
+        As in `attention`.
+    softcap, alibi_slopes, sinks, dropout, seed, layout, threads
+        Likewise.
+
+    Returns
+    -------
+    out : ndarray
+    pullback : callable
+        ``pullback(d_out, wrt=("q", "k", "v"))`` returns a tuple of gradients in the order of
+        `wrt`, which may also name "bias" and "sinks". Each has its input's shape and type. It can
+        be called again, as long as the inputs and `out` are unchanged.
+
+    Examples
+    --------
+    >>> import numpy as np, fastattn
+    >>> x = np.zeros((2, 1))
+    >>> out, pullback = fastattn.attention_vjp(x, x, x, causal=True)
+    >>> (dv,) = pullback(np.ones_like(out), wrt=["v"])
+    >>> dv.ravel()
+    array([1.5, 0.5])
+    """
+    options = dict(locals())
+    if seed is None:
+        options["seed"] = _core.fresh_seed()  # once, so that both passes drop the same weights
+    out, stats = _core.attention_with_stats(q, k, v, options)
+
+    def pullback(d_out: Input, wrt: Sequence[str] = ("q", "k", "v")) -> tuple[Result, ...]:
+        if isinstance(wrt, str) or not isinstance(wrt, Sequence):
+            raise TypeError(f"wrt must be a sequence of names, such as ['q'], not {describe(wrt)}")
+        for name in wrt:
+            if not isinstance(name, str) or name not in _DIFFERENTIABLE:
+                raise ValueError(f"wrt holds {describe(name)}, but may only name {_DIFFERENTIABLE}")
+            if options[name] is None:
+                raise ValueError(f"wrt names {name!r}, but the call had no {name}")
+        gradients = _core.gradients(q, k, v, options, out, stats, d_out, wrt)
+        return tuple(gradients[name] for name in wrt)
+
+    return out, pullback
