@@ -55,8 +55,10 @@ fa_status fa_backward(const fa_problem *problem) { return run_pass(problem, FA_P
 
 int64_t fa_task_costs(const fa_problem *problem, bool backward, double *costs, int64_t capacity) {
     fa_plan plan;
-    int64_t tasks = make_plan(&plan, problem, backward ? FA_PASS_BACKWARD : FA_PASS_FORWARD) ? plan.tasks : -1;
-    for (int64_t i = 0; i < fa_min(tasks, capacity); i++) costs[i] = fa_find_task(&plan, i).piece->cost;
+    int64_t tasks =
+        make_plan(&plan, problem, backward ? FA_PASS_BACKWARD : FA_PASS_FORWARD) ? plan.tasks : -1;
+    for (int64_t i = 0; i < fa_min(tasks, capacity); i++)
+        costs[i] = fa_find_task(&plan, i).piece->cost;
     fa_release_plan(&plan);
     return tasks;
 }
@@ -70,7 +72,9 @@ static fa_status run_elementwise(fa_job *job, int64_t matrices, int64_t rows, in
 
 fa_status fa_copy(const fa_copy_problem *p) {
     bool wide = p->from.type == FA_FLOAT64 || p->to.type == FA_FLOAT64;
-    fa_job job = {.work = fa_kernels_for(wide ? FA_FLOAT64 : FA_FLOAT32)->copy, .context = p, .runner = p->runner};
+    fa_job job = {.work = fa_kernels_for(wide ? FA_FLOAT64 : FA_FLOAT32)->copy,
+                  .context = p,
+                  .runner = p->runner};
     return run_elementwise(&job, fa_batch_size(&p->batch) * p->heads, p->rows, p->columns);
 }
 

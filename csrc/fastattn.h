@@ -48,9 +48,9 @@ typedef struct {
     uint64_t seed;
     bool has_left, has_right;  // causal attention has a right side of 0
     int64_t left, right;
-    fa_array additive;                         // [column]: the w of Bahdanau scores
-    fa_array bias, masks[2];                   // [head][query][key]
-    fa_array slopes, sinks;                    // [head]
+    fa_array additive;                        // [column]: the w of Bahdanau scores
+    fa_array bias, masks[2];                  // [head][query][key]
+    fa_array slopes, sinks;                   // [head]
     fa_array offsets, kv_lengths, q_lengths;  // one FA_INT64 for each batch entry
 
     // Results of the forward pass, which writes either `out` or `weights`. `weights` starts as

@@ -4,7 +4,7 @@
 #include <string.h>
 
 enum {
-    THREAD_COST = 700000,    // multiply-adds that take about as long as waking a thread
+    THREAD_COST = 700000,     // multiply-adds that take about as long as waking a thread
     PIECE_BYTES = 192 << 10,  // a piece's queries and results stay in the L2 cache
     MOST_ROWS = 512,
     FEW_CHUNK_KEYS = 512,
@@ -13,7 +13,8 @@ enum {
 };
 
 int fa_threads_for(double cost, int most) {
-    return cost >= (double)most * THREAD_COST ? most : (int)fa_max(1, (int64_t)(cost / THREAD_COST));
+    return cost >= (double)most * THREAD_COST ? most
+                                              : (int)fa_max(1, (int64_t)(cost / THREAD_COST));
 }
 
 // In multiply-adds. Reading a key costs about as much as six rows do, and a weight's exponential
@@ -26,7 +27,8 @@ static double tile_cost(const fa_problem *p, double rows, double keys) {
 bool fa_worth_threads(const fa_problem *p) {
     if (!p->kv_heads) return false;
     double units = (double)fa_batch_size(&p->batch) * (double)p->kv_heads;
-    double rows = (double)(p->picked ? p->picked_count : p->queries) * (double)(p->heads / p->kv_heads);
+    double rows =
+        (double)(p->picked ? p->picked_count : p->queries) * (double)(p->heads / p->kv_heads);
     return fa_threads_for(units * tile_cost(p, rows, (double)p->keys) * 3, 2) > 1;
 }
 
@@ -43,7 +45,8 @@ static double piece_cost(const fa_sequence *s, const fa_piece *piece) {
     enum { SAMPLES = 8 };
     double keys = 0;
     for (int i = 0; i < SAMPLES; i++) {
-        int64_t first, end, row = piece->first_row + (int64_t)((i + 0.5) / SAMPLES * (double)piece->rows);
+        int64_t first, end,
+            row = piece->first_row + (int64_t)((i + 0.5) / SAMPLES * (double)piece->rows);
         fa_query_band(s, row / (p->heads / p->kv_heads), &first, &end);
         keys += (double)fa_max(0, fa_min(end, piece->end_key) - fa_max(first, piece->first_key));
     }
@@ -96,7 +99,8 @@ static int64_t chunk_keys(const fa_plan *plan, const fa_piece *whole) {
 static bool add_chunks(fa_plan *plan, const fa_sequence *s, fa_piece piece) {
     piece.parts = (int)fa_blocks(s->keys, piece.chunk_keys);
     piece.record = plan->unit_records;
-    plan->unit_records += FA_RECORD_HEADER + (size_t)piece.parts * plan->kernels->state_bytes(plan->problem, piece.rows);
+    plan->unit_records += FA_RECORD_HEADER + (size_t)piece.parts * plan->kernels->state_bytes(
+                                                                       plan->problem, piece.rows);
     for (; piece.part < piece.parts; piece.part++) {
         piece.first_key = piece.part * piece.chunk_keys;
         piece.end_key = fa_min(s->keys, piece.first_key + piece.chunk_keys);
@@ -176,7 +180,8 @@ static bool prepare_backward(fa_plan *plan) {
     if (plan->chained) plan->wave = 1;  // the order of tasks is then the order of additions
     plan->progress = calloc((size_t)plan->tasks + 1, sizeof *plan->progress);
     if (!plan->progress) return false;
-    for (int64_t task = 0; task < plan->tasks; task++) atomic_init(&plan->progress[task], INT64_MAX);
+    for (int64_t task = 0; task < plan->tasks; task++)
+        atomic_init(&plan->progress[task], INT64_MAX);
     return true;
 }
 
@@ -191,21 +196,26 @@ bool fa_make_plan(fa_plan *plan, const fa_problem *p, const fa_kernels *kernels,
     fa_sequence s;
     double total = 0;
     if (p->runner.threads > 1) {
-        for (int64_t i = 0; i < sequences; i++) total += open_whole(plan, &s, i).cost * (double)plan->units;
-        plan->threads = fa_threads_for(total * (pass == FA_PASS_BACKWARD ? 3 : 1), p->runner.threads);
+        for (int64_t i = 0; i < sequences; i++)
+            total += open_whole(plan, &s, i).cost * (double)plan->units;
+        plan->threads =
+            fa_threads_for(total * (pass == FA_PASS_BACKWARD ? 3 : 1), p->runner.threads);
     }
     for (int64_t i = 0; i < sequences; i++) {
         fa_piece whole = open_whole(plan, &s, i);
         double share = total / plan->threads;
-        if (!(pass == FA_PASS_BACKWARD ? cut_backward : cut_forward)(plan, &s, whole, share)) return false;
+        if (!(pass == FA_PASS_BACKWARD ? cut_backward : cut_forward)(plan, &s, whole, share))
+            return false;
     }
     if (plan->count > 1) qsort(plan->pieces, (size_t)plan->count, sizeof *plan->pieces, by_rank);
     if (__builtin_mul_overflow(plan->count, plan->units, &plan->tasks)) return false;
     // Packed tokens lie head beside head, so there all heads of a sequence run close together.
     plan->wave = p->query_starts ? plan->units : plan->threads;
 
-    if (plan->unit_records && !(plan->records = calloc((size_t)plan->units, plan->unit_records))) return false;
-    return fa_summarize_masks(p, plan->summaries) && (pass != FA_PASS_BACKWARD || prepare_backward(plan));
+    if (plan->unit_records && !(plan->records = calloc((size_t)plan->units, plan->unit_records)))
+        return false;
+    return fa_summarize_masks(p, plan->summaries) &&
+           (pass != FA_PASS_BACKWARD || prepare_backward(plan));
 }
 
 void fa_release_plan(fa_plan *plan) {
@@ -218,10 +228,13 @@ void fa_release_plan(fa_plan *plan) {
 // Within a wave the heaviest pieces come first, so that threads finish together.
 fa_task fa_find_task(const fa_plan *plan, int64_t number) {
     int64_t last = fa_max(plan->units / plan->wave - 1, 0);
-    int64_t wave = fa_min(number / (plan->wave * plan->count), last), first_unit = wave * plan->wave;
+    int64_t wave = fa_min(number / (plan->wave * plan->count), last),
+            first_unit = wave * plan->wave;
     int64_t width = wave == last ? plan->units - first_unit : plan->wave;
     number -= first_unit * plan->count;
-    fa_task task = {.piece = &plan->pieces[number / width], .unit = first_unit + number % width, .spacing = width};
+    fa_task task = {.piece = &plan->pieces[number / width],
+                    .unit = first_unit + number % width,
+                    .spacing = width};
     task.sequence = task.piece->sequence + task.unit / plan->problem->kv_heads;
     task.kv_head = task.unit % plan->problem->kv_heads;
     return task;

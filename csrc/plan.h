@@ -79,7 +79,8 @@ typedef struct {
 } fa_task;
 
 // Release the plan whether or not this succeeds.
-bool fa_make_plan(fa_plan *plan, const fa_problem *problem, const fa_kernels *kernels, fa_pass pass);
+bool fa_make_plan(fa_plan *plan, const fa_problem *problem, const fa_kernels *kernels,
+                  fa_pass pass);
 void fa_release_plan(fa_plan *plan);
 fa_task fa_find_task(const fa_plan *plan, int64_t number);
 

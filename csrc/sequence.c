@@ -34,7 +34,8 @@ void fa_open_sequence(fa_sequence *s, const fa_problem *p, const fa_array *summa
         s->queries = p->query_starts[number + 1] - s->first_query;
         s->keys = p->key_starts[number + 1] - s->first_key;
     }
-    // The lengths lie in the caller's memory, where another thread could change them after the check.
+    // The lengths lie in the caller's memory, where another thread could change them after the
+    // check.
     s->live_keys = fa_clamp(fa_integer(&p->kv_lengths, &p->batch, s->index, s->keys), 0, s->keys);
     s->live_queries = fa_integer(&p->q_lengths, &p->batch, s->index, s->queries);
     s->offset = fa_integer(&p->offsets, &p->batch, s->index, s->live_keys - s->queries);
@@ -101,7 +102,8 @@ static bool apply_mask(const fa_sequence *s, int which, fa_row *rows, int count)
     for (fa_row *row = rows; row < rows + count; row++) {
         const char *line = base + fa_row_offset(mask, row);
         if (line != last && slots)
-            kept = recall((void *)(slots + fa_row_offset(stored, row)), line, mask->column, s->keys);
+            kept =
+                recall((void *)(slots + fa_row_offset(stored, row)), line, mask->column, s->keys);
         else if (line != last)
             kept = scan(line, mask->column, s->keys);
         last = line;

@@ -36,7 +36,10 @@ static inline int64_t fa_blocks(int64_t count, int64_t size) { return (count + s
 static inline int64_t fa_round_up(int64_t x, int64_t step) { return fa_blocks(x, step) * step; }
 
 static inline ptrdiff_t fa_type_size(fa_type type) {
-    return type == FA_FLOAT32 ? 4 : type == FA_FLOAT64 || type == FA_INT64 ? 8 : type == FA_BOOL ? 1 : 2;
+    return type == FA_FLOAT32                       ? 4
+           : type == FA_FLOAT64 || type == FA_INT64 ? 8
+           : type == FA_BOOL                        ? 1
+                                                    : 2;
 }
 
 static inline char *fa_entry(const fa_array *array, const fa_batch *batch, const int64_t *index) {

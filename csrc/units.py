@@ -22,7 +22,9 @@ class Unit(NamedTuple):
 
 def units(machine: str) -> list[Unit]:
     """List the translation units for a CPU family, such as "x86_64" or "aarch64"."""
-    found = [Unit(name, f"{name}.c", ()) for name in ("cpu", "fastattn", "plan", "pool", "sequence")]
+    found = [
+        Unit(name, f"{name}.c", ()) for name in ("cpu", "fastattn", "plan", "pool", "sequence")
+    ]
     for target, flags in {"generic": (), **_TARGETS.get(machine, {})}.items():
         source = f"targets/{target}.c"
         found.append(Unit(f"{target}_float32", source, (*flags, "-DFA_DOUBLE=0")))

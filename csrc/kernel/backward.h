@@ -39,7 +39,8 @@ static size_t lay_out_backward(gradient_space *g, const fa_plan *plan, char *scr
     arena a = {scratch, 0};
     int keys = (int)plan->most_keys;
     g->key_stride = padded(p->features), g->value_stride = padded(p->value_features);
-    size_t key_size = (size_t)keys * (size_t)g->key_stride, value_size = (size_t)keys * (size_t)g->value_stride;
+    size_t key_size = (size_t)keys * (size_t)g->key_stride,
+           value_size = (size_t)keys * (size_t)g->value_stride;
     g->keys = TAKE(&a, real, key_size), g->dk = TAKE(&a, real, key_size);
     g->values = TAKE(&a, real, value_size), g->dv = TAKE(&a, real, value_size);
     g->scaled_keys = by_blocks(TAKE(&a, real, blocks_size(keys, p->features)), keys);
@@ -47,8 +48,10 @@ static size_t lay_out_backward(gradient_space *g, const fa_plan *plan, char *scr
     g->query_panels = TAKE(&a, real, BACKWARD_PANELS * panel_size(p->features));
     g->d_out_panels = TAKE(&a, real, BACKWARD_PANELS * panel_size(p->value_features));
     g->dq = TAKE(&a, real, BACKWARD_ROWS * g->key_stride);
-    g->scaled_queries = by_blocks(TAKE(&a, real, blocks_size(BACKWARD_ROWS, p->features)), BACKWARD_ROWS);
-    g->d_out = by_blocks(TAKE(&a, real, blocks_size(BACKWARD_ROWS, p->value_features)), BACKWARD_ROWS);
+    g->scaled_queries =
+        by_blocks(TAKE(&a, real, blocks_size(BACKWARD_ROWS, p->features)), BACKWARD_ROWS);
+    g->d_out =
+        by_blocks(TAKE(&a, real, blocks_size(BACKWARD_ROWS, p->value_features)), BACKWARD_ROWS);
     real **by_row[] = {&g->max, &g->inverse_sum, &g->delta};
     for (int i = 0; i < 3; i++) *by_row[i] = TAKE(&a, real, BACKWARD_ROWS);
     real **tiles[] = {&g->weights, &g->d_scores, &g->bias, &g->spare, &g->cap_slopes};
@@ -78,9 +81,11 @@ static bool wait_for_turn(gradient_space *g, int64_t query) {
     return true;
 }
 
-INLINE void load_panels(real *to, const matrix *from, const ptrdiff_t *offsets, int rows, real factor) {
+INLINE void load_panels(real *to, const matrix *from, const ptrdiff_t *offsets, int rows,
+                        real factor) {
     for (int first = 0; first < rows; first += PANEL_ROWS, to += panel_size(from->columns))
-        pack_transposed(to, PANEL_ROWS, from, offsets + first, (int)fa_min(PANEL_ROWS, rows - first), factor);
+        pack_transposed(to, PANEL_ROWS, from, offsets + first,
+                        (int)fa_min(PANEL_ROWS, rows - first), factor);
 }
 
 // Loads d_out, and for each row its maximum, its sum, and delta = d_out . out - d_lse.
@@ -88,7 +93,8 @@ static void load_row_sums(gradient_space *g) {
     const fa_problem *p = g->problem;
     const fa_sequence *s = &g->sequence;
     ptrdiff_t offsets[BACKWARD_ROWS];
-    matrix d_out = queries_of(&p->d_out, s, p->value_features), out = queries_of(&p->out, s, p->value_features);
+    matrix d_out = queries_of(&p->d_out, s, p->value_features),
+           out = queries_of(&p->out, s, p->value_features);
     // The panels' memory holds `out` first.
     packed results = by_rows(g->d_out_panels, g->value_stride);
     find_rows(offsets, &p->out, g->rows, g->row_count);
@@ -99,9 +105,12 @@ static void load_row_sums(gradient_space *g) {
     for (int r = 0; r < g->row_count; r++) {
         vec products = splat(0);
         for (int c = 0; c < d_out.columns; c += LANES)
-            products = fmadd(load(packed_at(g->d_out, r, c)), load(results.data + r * results.row + c), products);
+            products = fmadd(load(packed_at(g->d_out, r, c)),
+                             load(results.data + r * results.row + c), products);
         g->delta[r] = sum_lanes(products)[0];
-        if (p->d_lse.data) g->delta[r] -= read_one(&p->d_lse, fa_by_query(&p->d_lse, s) + fa_row_offset(&p->d_lse, &g->rows[r]));
+        if (p->d_lse.data)
+            g->delta[r] -= read_one(
+                &p->d_lse, fa_by_query(&p->d_lse, s) + fa_row_offset(&p->d_lse, &g->rows[r]));
         const char *at = stats + fa_row_offset(&p->stats, &g->rows[r]);
         real sum = read_one(&p->stats, at + p->stats.column);
         g->max[r] = read_one(&p->stats, at), g->inverse_sum[r] = sum == 0 ? 0 : 1 / sum;
@@ -125,7 +134,8 @@ static void load_keys(gradient_space *g) {
     const fa_problem *p = g->problem;
     int count = (int)(g->end_key - g->first_key);
     matrix k = from_row(keys_of(&p->k, &g->sequence, g->task.kv_head, p->features), g->first_key);
-    matrix v = from_row(keys_of(&p->v, &g->sequence, g->task.kv_head, p->value_features), g->first_key);
+    matrix v =
+        from_row(keys_of(&p->v, &g->sequence, g->task.kv_head, p->value_features), g->first_key);
     pack(by_rows(g->keys, g->key_stride), &k, NULL, count);
     pack(by_rows(g->values, g->value_stride), &v, NULL, count);
     pack(g->scaled_keys, &k, NULL, count);
@@ -140,7 +150,8 @@ OUTLINE void differentiate(const gradient_space *g, tile t) {
     real *d_scores = g->d_scores;
     t.rows_across = true, t.stride = BACKWARD_ROWS;
     for (int lane = 0; lane < t.row_count; lane += LANES) {
-        vec max = load(g->max + lane), inverse = load(g->inverse_sum + lane), delta = load(g->delta + lane);
+        vec max = load(g->max + lane), inverse = load(g->inverse_sum + lane),
+            delta = load(g->delta + lane);
         for (ptrdiff_t at = lane; at < t.keys * t.stride; at += t.stride) {
             vec score = load(t.scores + at), weight = exp_neg(score - max) * inverse;
             bits visible = (bits)(score != splat(-INFINITY));
@@ -155,17 +166,22 @@ static void add_d_bias(gradient_space *g, const tile *t) {
     int64_t lines = d_bias_lines(g->problem);
     for (int r = 0; r < t->row_count; r++) {
         const fa_row *row = &t->rows[r];
-        char *to = fa_by_query(d_bias, &g->sequence) + fa_row_offset(d_bias, row) + t->first_key * d_bias->column;
-        if (lines) to = (char *)(g->d_bias + row->head % lines * (g->end_key - g->first_key) + (t->first_key - g->first_key));
+        char *to = fa_by_query(d_bias, &g->sequence) + fa_row_offset(d_bias, row) +
+                   t->first_key * d_bias->column;
+        if (lines)
+            to = (char *)(g->d_bias + row->head % lines * (g->end_key - g->first_key) +
+                          (t->first_key - g->first_key));
         ptrdiff_t step = lines ? (ptrdiff_t)sizeof(real) : d_bias->column;
-        for (int key = 0; key < t->keys; key++) add_one(to + key * step, g->d_scores[key * BACKWARD_ROWS + r]);
+        for (int key = 0; key < t->keys; key++)
+            add_one(to + key * step, g->d_scores[key * BACKWARD_ROWS + r]);
     }
 }
 
 // c[key][feature] += tile[key][row] b[row][feature]
 OUTLINE void multiply_by_key(const product *shape, wish_list *wishes) {
     product p = *shape;
-    p.a_row = BACKWARD_ROWS, p.a_step = 1, p.b_step = BLOCK_COLUMNS * sizeof(real), p.add = true, p.decay = NULL;
+    p.a_row = BACKWARD_ROWS, p.a_step = 1, p.b_step = BLOCK_COLUMNS * sizeof(real), p.add = true,
+    p.decay = NULL;
     multiply((form){VALUE_ROWS, VALUE_VECTORS, REAL_TYPE, false}, p, wishes);
 }
 
@@ -179,13 +195,19 @@ OUTLINE void multiply_by_row(const product *shape, wish_list *wishes) {
 static void backward_tile(gradient_space *g, const tile *t) {
     const fa_problem *p = g->problem;
     ptrdiff_t key = t->first_key - g->first_key;
-    product scores = {.a = g->keys + key * g->key_stride, .a_row = g->key_stride, .b = (const char *)g->query_panels,
-                      .c = g->weights, .c_row = BACKWARD_ROWS,
-                      .rows = t->keys, .vectors = padded(t->row_count) / LANES, .depth = (int)p->features};
+    product scores = {.a = g->keys + key * g->key_stride,
+                      .a_row = g->key_stride,
+                      .b = (const char *)g->query_panels,
+                      .c = g->weights,
+                      .c_row = BACKWARD_ROWS,
+                      .rows = t->keys,
+                      .vectors = padded(t->row_count) / LANES,
+                      .depth = (int)p->features};
     multiply_scores(&scores, &g->wishes);
     adjust_scores(t);
     scores.a = g->values + key * g->value_stride, scores.a_row = g->value_stride;
-    scores.b = (const char *)g->d_out_panels, scores.c = g->d_scores, scores.depth = (int)p->value_features;
+    scores.b = (const char *)g->d_out_panels, scores.c = g->d_scores,
+    scores.depth = (int)p->value_features;
     multiply_scores(&scores, &g->wishes);
     if (p->dropout) drop(t, g->d_scores);
     differentiate(g, *t);
@@ -198,9 +220,21 @@ static void backward_tile(gradient_space *g, const tile *t) {
         }
     }
 
-    product dv = {.a = g->weights, .c = g->dv + key * g->value_stride, .c_row = g->value_stride, .rows = t->keys, .depth = t->row_count};
-    product dk = {.a = g->d_scores, .c = g->dk + key * g->key_stride, .c_row = g->key_stride, .rows = t->keys, .depth = t->row_count};
-    product dq = {.a = g->d_scores, .c = g->dq, .c_row = g->key_stride, .rows = t->row_count, .depth = t->keys};
+    product dv = {.a = g->weights,
+                  .c = g->dv + key * g->value_stride,
+                  .c_row = g->value_stride,
+                  .rows = t->keys,
+                  .depth = t->row_count};
+    product dk = {.a = g->d_scores,
+                  .c = g->dk + key * g->key_stride,
+                  .c_row = g->key_stride,
+                  .rows = t->keys,
+                  .depth = t->row_count};
+    product dq = {.a = g->d_scores,
+                  .c = g->dq,
+                  .c_row = g->key_stride,
+                  .rows = t->row_count,
+                  .depth = t->keys};
     dv = with_blocks(dv, g->d_out, 0, g->value_stride);
     dk = with_blocks(dk, g->scaled_queries, 0, g->key_stride);
     dq = with_blocks(dq, g->scaled_keys, (int)key, g->key_stride);
@@ -215,13 +249,15 @@ static void wish_for_block(gradient_space *g, int64_t first_row) {
     g->wishes.count = 0;
     for (int i = 0; first_row >= 0 && i < 4; i++)
         if (arrays[i]->data)
-            wish_for_rows(&g->wishes, arrays[i], &g->sequence, g->task.kv_head, first_row, BACKWARD_ROWS, 0, i < 2 ? p->features : p->value_features);
+            wish_for_rows(&g->wishes, arrays[i], &g->sequence, g->task.kv_head, first_row,
+                          BACKWARD_ROWS, 0, i < 2 ? p->features : p->value_features);
 }
 
 // False if cancelled.
 static bool backward_rows(gradient_space *g, int64_t first_row) {
     const fa_problem *p = g->problem;
-    fa_band band = fa_describe_rows(&g->sequence, g->task.kv_head, first_row, g->row_count, g->rows);
+    fa_band band =
+        fa_describe_rows(&g->sequence, g->task.kv_head, first_row, g->row_count, g->rows);
     if (band.first >= g->end_key || band.end <= g->first_key) return true;
     if (fa_cancelled(g->worker)) return false;
     load_row_sums(g);
@@ -236,23 +272,32 @@ static bool backward_rows(gradient_space *g, int64_t first_row) {
         find_rows(offsets, &p->dq, g->rows, g->row_count);
         pack(by_rows(g->dq, g->key_stride), &dq, offsets, g->row_count);
     }
-    tile t = {.sequence = &g->sequence, .rows = g->rows, .band = &band, .row_count = g->row_count,
-              .rows_across = true, .stride = BACKWARD_ROWS,
-              .scores = g->weights, .bias = g->bias, .spare = g->spare, .cap_slopes = g->cap_slopes};
+    tile t = {.sequence = &g->sequence,
+              .rows = g->rows,
+              .band = &band,
+              .row_count = g->row_count,
+              .rows_across = true,
+              .stride = BACKWARD_ROWS,
+              .scores = g->weights,
+              .bias = g->bias,
+              .spare = g->spare,
+              .cap_slopes = g->cap_slopes};
     for (int64_t key = g->first_key; key < g->end_key; key += BACKWARD_KEYS)
         if (open_tile(&t, key, fa_min(key + BACKWARD_KEYS, g->end_key))) backward_tile(g, &t);
     if (p->dq.data) unpack(&dq, offsets, g->row_count, g->dq, g->key_stride, NULL);
     return true;
 }
 
-static void add_to_keys(const gradient_space *g, const fa_array *gradient, const real *sums, int columns, real factor) {
+static void add_to_keys(const gradient_space *g, const fa_array *gradient, const real *sums,
+                        int columns, real factor) {
     if (!gradient->data) return;
     char *line = fa_by_key(gradient, &g->sequence, g->task.kv_head);
     ptrdiff_t step = gradient->column;
     for (int64_t key = g->first_key; key < g->end_key; key++, sums += padded(columns)) {
         for (int c = 0; c < columns; c += LANES) {
             char *at = line + key * gradient->row + c * step;
-            vec sum = fmadd(load(sums + c), splat(factor), read_vector(REAL_TYPE, at, step, columns - c));
+            vec sum =
+                fmadd(load(sums + c), splat(factor), read_vector(REAL_TYPE, at, step, columns - c));
             write_vector(REAL_TYPE, at, step, columns - c, sum);
         }
     }
@@ -263,14 +308,16 @@ static void backward_keys(gradient_space *g) {
     const fa_problem *p = g->problem;
     int64_t group = p->heads / p->kv_heads, rows = g->task.piece->rows, lines = d_bias_lines(p);
     load_keys(g);
-    for (int64_t first = (rows - 1) / BACKWARD_ROWS * BACKWARD_ROWS; first >= 0; first -= BACKWARD_ROWS) {
+    for (int64_t first = (rows - 1) / BACKWARD_ROWS * BACKWARD_ROWS; first >= 0;
+         first -= BACKWARD_ROWS) {
         g->row_count = (int)fa_min(BACKWARD_ROWS, rows - first);
         int64_t first_key, end_key, unused;
         fa_query_band(&g->sequence, first / group, &first_key, &unused);
         fa_query_band(&g->sequence, (first + g->row_count - 1) / group, &unused, &end_key);
         if (end_key <= g->first_key) break;
         if (first_key < g->end_key && !backward_rows(g, first)) return;
-        atomic_store_explicit(&g->plan->progress[g->number], fa_blocks(first, group), memory_order_release);
+        atomic_store_explicit(&g->plan->progress[g->number], fa_blocks(first, group),
+                              memory_order_release);
     }
     atomic_store(&g->plan->progress[g->number], 0);
     if ((g->plan->chained || lines) && !wait_for_turn(g, ALL_DONE)) return;
@@ -278,8 +325,10 @@ static void backward_keys(gradient_space *g) {
     add_to_keys(g, &p->dv, g->dv, (int)p->value_features, (real)(1 / (1 - p->dropout)));
     const real *sum = g->d_bias;
     for (int64_t line = 0; line < lines; line++) {
-        char *to = fa_by_query(&p->d_bias, &g->sequence) + (g->task.kv_head * group + line) * p->d_bias.head;
-        for (int64_t key = g->first_key; key < g->end_key; key++) add_one(to + key * p->d_bias.column, *sum++);
+        char *to = fa_by_query(&p->d_bias, &g->sequence) +
+                   (g->task.kv_head * group + line) * p->d_bias.head;
+        for (int64_t key = g->first_key; key < g->end_key; key++)
+            add_one(to + key * p->d_bias.column, *sum++);
     }
 }
 
@@ -295,12 +344,16 @@ static void backward_sinks(gradient_space *g) {
             for (int64_t first = 0; first < s->queries; first += BACKWARD_ROWS) {
                 if (fa_cancelled(g->worker)) return;
                 g->row_count = (int)fa_min(BACKWARD_ROWS, s->queries - first);
-                for (int r = 0; r < g->row_count; r++) g->rows[r] = (fa_row){.query = first + r, .head = head};
+                for (int r = 0; r < g->row_count; r++)
+                    g->rows[r] = (fa_row){.query = first + r, .head = head};
                 load_row_sums(g);
                 for (int r = 0; r < g->row_count; r++)
-                    if (g->inverse_sum[r] != 0) total -= exp_neg(sink - splat(g->max[r]))[0] * g->inverse_sum[r] * g->delta[r];
+                    if (g->inverse_sum[r] != 0)
+                        total -=
+                            exp_neg(sink - splat(g->max[r]))[0] * g->inverse_sum[r] * g->delta[r];
             }
-            add_one(fa_entry(&p->d_sinks, &p->batch, s->index) + head * p->d_sinks.head, (real)total);
+            add_one(fa_entry(&p->d_sinks, &p->batch, s->index) + head * p->d_sinks.head,
+                    (real)total);
         }
     }
 }

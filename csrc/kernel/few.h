@@ -39,7 +39,8 @@ INLINE void dot_group(fa_type type, int rows, dot_problem d, pacer *pace) {
     vec partial[4][KEY_GROUP];
     for (int first = 0; first < KEY_GROUP; first += keys) {
         vec sums[4][8];
-        UNROLLED(r, rows) UNROLLED(j, keys) sums[r][j] = splat(0);
+        UNROLLED(r, rows)
+            UNROLLED(j, keys) sums[r][j] = splat(0);
         const char *key = d.keys + first * d.key_stride;
         for (int start = 0; start < d.features; start += rows * LANES) {
             keep_pace(pace, 8);
@@ -48,17 +49,21 @@ INLINE void dot_group(fa_type type, int rows, dot_problem d, pacer *pace) {
                 if (c >= d.features) continue;
                 UNROLLED(j, keys) {
                     vec x = load_as(type, key + j * d.key_stride + c * fa_type_size(type));
-                    UNROLLED(r, rows) sums[r][j] = fmadd(x, load(d.queries + (ptrdiff_t)r * d.features + c), sums[r][j]);
+                    UNROLLED(r, rows)
+                        sums[r][j] =
+                            fmadd(x, load(d.queries + (ptrdiff_t)r * d.features + c), sums[r][j]);
                 }
             }
         }
-        UNROLLED(r, rows) UNROLLED(j, keys) partial[r][first + j] = sums[r][j];
+        UNROLLED(r, rows)
+            UNROLLED(j, keys) partial[r][first + j] = sums[r][j];
     }
-    UNROLLED(r, rows) UNROLLED(part, KEY_GROUP / LANES) {
-        vec block[LANES];
-        UNROLLED(j, LANES) block[j] = partial[r][part * LANES + j];
-        store(d.scores + r * FA_FEW_KEYS + part * LANES, sum_each(block));
-    }
+    UNROLLED(r, rows)
+        UNROLLED(part, KEY_GROUP / LANES) {
+            vec block[LANES];
+            UNROLLED(j, LANES) block[j] = partial[r][part * LANES + j];
+            store(d.scores + r * FA_FEW_KEYS + part * LANES, sum_each(block));
+        }
 }
 
 INLINE void dot_keys_as(fa_type type, dot_problem d, int keys, int rows, pacer *shared) {
@@ -68,7 +73,8 @@ INLINE void dot_keys_as(fa_type type, dot_problem d, int keys, int rows, pacer *
             dot_problem part = d;
             part.queries += (ptrdiff_t)r * d.features, part.keys += key * d.key_stride;
             part.scores += r * FA_FEW_KEYS + key;
-            UNROLLED(i, 3) if (rows_at_once(rows - r) == 1 << i) dot_group(type, 1 << i, part, &pace);
+            UNROLLED(i, 3)
+                if (rows_at_once(rows - r) == 1 << i) dot_group(type, 1 << i, part, &pace);
         }
     }
     *shared = pace;
@@ -76,13 +82,14 @@ INLINE void dot_keys_as(fa_type type, dot_problem d, int keys, int rows, pacer *
 
 // The types that are read in place. Any other goes through the loader.
 INLINE bool reads_in_place(matrix m) {
-    bool fast_type = m.type == REAL_TYPE || (!FA_DOUBLE && (m.type == FA_FLOAT16 || m.type == FA_BFLOAT16));
+    bool fast_type =
+        m.type == REAL_TYPE || (!FA_DOUBLE && (m.type == FA_FLOAT16 || m.type == FA_BFLOAT16));
     return fast_type && m.column == fa_type_size(m.type) && m.columns % LANES == 0;
 }
 
-#define WITH_IN_PLACE_TYPE(type, function, ...)                             \
-    (FA_DOUBLE || (type) == REAL_TYPE ? function(REAL_TYPE, __VA_ARGS__)    \
-     : (type) == FA_FLOAT16           ? function(FA_FLOAT16, __VA_ARGS__)   \
+#define WITH_IN_PLACE_TYPE(type, function, ...)                           \
+    (FA_DOUBLE || (type) == REAL_TYPE ? function(REAL_TYPE, __VA_ARGS__)  \
+     : (type) == FA_FLOAT16           ? function(FA_FLOAT16, __VA_ARGS__) \
                                       : function(FA_BFLOAT16, __VA_ARGS__))
 
 OUTLINE void dot_keys(fa_type type, const dot_problem *d, int keys, int rows, pacer *pace) {
@@ -99,7 +106,8 @@ OUTLINE void additive_keys(dot_problem d, int keys, int rows) {
                 const real *key = (const real *)(d.keys + (first + j) * d.key_stride);
                 vec sum = splat(0);
                 for (int c = 0; c < d.features; c += LANES)
-                    sum = fmadd(load(weights + c), tanh_vector(load(d.queries + c) + load(key + c)), sum);
+                    sum = fmadd(load(weights + c), tanh_vector(load(d.queries + c) + load(key + c)),
+                                sum);
                 sums[j] = sum;
             }
             store(d.scores + first, sum_each(sums));
@@ -111,7 +119,8 @@ OUTLINE void additive_keys(dot_problem d, int keys, int rows) {
 static void score_few(workspace *w, const tile *t, pacer *pace) {
     matrix k = from_row(w->now->k, t->first_key);
     bool additive = w->problem->additive.data;
-    int in_place = reads_in_place(k) && !additive ? t->keys & -KEY_GROUP : 0, rest = t->keys - in_place;
+    int in_place = reads_in_place(k) && !additive ? t->keys & -KEY_GROUP : 0,
+        rest = t->keys - in_place;
     dot_problem d = {w->queries, k.data, k.row, padded(k.columns), t->scores};
     if (in_place) dot_keys(k.type, &d, in_place, t->row_count, pace);
     if (rest) {
@@ -119,7 +128,8 @@ static void score_few(workspace *w, const tile *t, pacer *pace) {
         d.keys = (const char *)w->keys, d.key_stride = d.features * (ptrdiff_t)sizeof(real);
         d.scores += in_place;
         pack(by_rows(w->keys, d.features), &k, NULL, rest);
-        memset(w->keys + (ptrdiff_t)rest * d.features, 0, (size_t)((-rest & (KEY_GROUP - 1)) * d.key_stride));
+        memset(w->keys + (ptrdiff_t)rest * d.features, 0,
+               (size_t)((-rest & (KEY_GROUP - 1)) * d.key_stride));
         if (additive)
             additive_keys(d, rest, t->row_count);
         else
@@ -161,7 +171,8 @@ INLINE void add_values_as(fa_type type, product p, pacer *shared) {
     pacer pace = *shared;
     p.a_row = FA_FEW_KEYS, p.a_step = 1;
     for (int r = 0; r < p.rows; r += 4)
-        UNROLLED(i, 3) if (rows_at_once(p.rows - r) == 1 << i) add_value_rows(type, 1 << i, p, r, &pace);
+        UNROLLED(i, 3)
+            if (rows_at_once(p.rows - r) == 1 << i) add_value_rows(type, 1 << i, p, r, &pace);
 }
 
 OUTLINE void add_values(fa_type type, const product *p, pacer *pace) {
@@ -175,11 +186,19 @@ static void absorb_values(workspace *w, state s, const tile *t, const real *deca
         packed values = by_rows(w->values, w->out_stride);
         pack(values, &v, NULL, t->keys);
         non_finite = w->careful && keep_finite(values, t->keys, v.columns, 1);
-        v.data = (const char *)w->values, v.type = REAL_TYPE, v.row = w->out_stride * (ptrdiff_t)sizeof(real);
+        v.data = (const char *)w->values, v.type = REAL_TYPE,
+        v.row = w->out_stride * (ptrdiff_t)sizeof(real);
     }
-    product p = {.a = t->scores, .b = v.data, .b_step = v.row, .c = s.out, .c_row = w->out_stride,
-                 .rows = t->row_count, .vectors = w->out_stride / LANES, .depth = t->keys,
-                 .add = w->started[0], .decay = decay};
+    product p = {.a = t->scores,
+                 .b = v.data,
+                 .b_step = v.row,
+                 .c = s.out,
+                 .c_row = w->out_stride,
+                 .rows = t->row_count,
+                 .vectors = w->out_stride / LANES,
+                 .depth = t->keys,
+                 .add = w->started[0],
+                 .decay = decay};
     add_values(v.type, &p, pace);
     w->started[0] = true;
     if (non_finite) add_non_finite(w, t, s.out);
@@ -201,7 +220,8 @@ static pacer pace_after(const workspace *w, const tile *t) {
         first = fa_max(first, a->task.piece->first_key), end = a->sequence.live_keys;
     }
     int64_t keys = w->looks_ahead ? fa_min(t->keys, end - first) : 0;
-    int64_t steps = (int64_t)t->keys * row_passes(t->row_count) * (padded(a->k.columns) + w->out_stride) / LANES;
+    int64_t steps = (int64_t)t->keys * row_passes(t->row_count) *
+                    (padded(a->k.columns) + w->out_stride) / LANES;
     return make_pacer(region_of(a->k, first, keys), region_of(a->v, first, keys), steps);
 }
 

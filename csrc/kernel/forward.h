@@ -26,7 +26,8 @@ static size_t forward_scratch(const fa_plan *plan) {
 
 static bool all_finite(const real *x, ptrdiff_t count) {
     bits zero_if_finite = {0};
-    for (ptrdiff_t at = 0; at < count; at += LANES) zero_if_finite |= (bits)(load(x + at) - load(x + at));
+    for (ptrdiff_t at = 0; at < count; at += LANES)
+        zero_if_finite |= (bits)(load(x + at) - load(x + at));
     return !any_lane(zero_if_finite);
 }
 
@@ -35,16 +36,19 @@ static void attend(workspace *w, state s, int64_t first, int64_t end) {
     const fa_problem *p = w->problem;
     bool few = w->now->task.piece->few;
     int step = few ? FA_FEW_ROWS : PANEL_ROWS, panels = (int)fa_blocks(w->row_count, step);
-    for (int r = 0; r < w->row_count; r += LANES) store(s.max + r, splat(-REAL_MAX)), store(s.sum + r, splat(0));
+    for (int r = 0; r < w->row_count; r += LANES)
+        store(s.max + r, splat(-REAL_MAX)), store(s.sum + r, splat(0));
     memset(w->started, 0, (size_t)panels);
     (few ? attend_few : attend_many)(w, s, first & -2, end);
     for (int panel = 0; panel < panels; panel++) {
         size_t size = (size_t)fa_min(step, w->row_count - panel * step) * (size_t)w->out_stride;
-        if (!w->started[panel]) memset(s.out + (ptrdiff_t)panel * step * w->out_stride, 0, size * sizeof(real));
+        if (!w->started[panel])
+            memset(s.out + (ptrdiff_t)panel * step * w->out_stride, 0, size * sizeof(real));
     }
 
     // Clean inputs pay for this one look, and nothing else.
-    bool hides = p->has_left || p->has_right || p->bias.data || p->masks[0].data || p->masks[1].data || p->q_lengths.data;
+    bool hides = p->has_left || p->has_right || p->bias.data || p->masks[0].data ||
+                 p->masks[1].data || p->q_lengths.data;
     if (!hides || w->careful || all_finite(s.out, (ptrdiff_t)w->row_count * w->out_stride)) return;
     w->careful = true;
     attend(w, s, first, end);
@@ -60,7 +64,8 @@ static void describe_piece(workspace *w, int64_t *first, int64_t *end) {
         fa_band *band = &w->bands[row / step];
         *band = fa_describe_rows(&w->now->sequence, task->kv_head, task->piece->first_row + row,
                                  (int)fa_min(step, w->row_count - row), w->rows + row);
-        if (band->first < band->end) *first = fa_min(*first, band->first), *end = fa_max(*end, band->end);
+        if (band->first < band->end)
+            *first = fa_min(*first, band->first), *end = fa_max(*end, band->end);
     }
     *first = fa_max(*first, task->piece->first_key), *end = fa_min(*end, task->piece->end_key);
 }
@@ -105,7 +110,8 @@ static const assignment *assign(assignment *a, const fa_plan *plan, int64_t numb
     a->task = fa_find_task(plan, number), a->number = number;
     fa_open_sequence(&a->sequence, p, plan->summaries, a->task.sequence);
     a->k = keys_of(&p->k, &a->sequence, a->task.kv_head, p->features);
-    a->v = p->v.data ? keys_of(&p->v, &a->sequence, a->task.kv_head, p->value_features) : (matrix){0};
+    a->v =
+        p->v.data ? keys_of(&p->v, &a->sequence, a->task.kv_head, p->value_features) : (matrix){0};
     return a;
 }
 
@@ -118,7 +124,8 @@ static void forward(fa_worker *worker) {
     lay_out_forward(&w, plan, worker->scratch);
     w.worker = worker, w.problem = p, w.out_stride = padded(p->value_features);
     w.pairs = plan->pass == FA_PASS_FORWARD && can_use_pairs(p), w.careful = false;
-    w.looks_ahead = (double)plan->units * (double)(p->queries + p->keys) * (double)p->features > 1 << 15;
+    w.looks_ahead =
+        (double)plan->units * (double)(p->queries + p->keys) * (double)p->features > 1 << 15;
     int64_t last_early = plan->tasks - 4 * (plan->threads - 1);
     assignment slots[2];
     w.now = assign(slots, plan, fa_claim(worker));

@@ -2,20 +2,22 @@
 // fit_polynomials.py makes the coefficients and prints their worst errors.
 
 INLINE void transpose(vec block[LANES]) {
-    UNROLLED(level, LANE_BITS) UNROLLED(i, LANES) {
-        int step = 1 << level;
-        if (!(i & step)) exchange(&block[i], &block[i | step], step * (int)sizeof(real));
-    }
+    UNROLLED(level, LANE_BITS)
+        UNROLLED(i, LANES) {
+            int step = 1 << level;
+            if (!(i & step)) exchange(&block[i], &block[i | step], step * (int)sizeof(real));
+        }
 }
 
 // Lane i of the result is the sum of the lanes of block[i], which is overwritten.
 INLINE vec sum_each(vec block[LANES]) {
-    UNROLLED(level, LANE_BITS) UNROLLED(i, LANES / 2) {
-        if (i >= LANES / 2 >> level) continue;
-        vec a = block[2 * i], b = block[2 * i + 1];
-        exchange(&a, &b, (int)sizeof(real) << level);
-        block[i] = a + b;
-    }
+    UNROLLED(level, LANE_BITS)
+        UNROLLED(i, LANES / 2) {
+            if (i >= LANES / 2 >> level) continue;
+            vec a = block[2 * i], b = block[2 * i + 1];
+            exchange(&a, &b, (int)sizeof(real) << level);
+            block[i] = a + b;
+        }
     return block[0];
 }
 

@@ -136,8 +136,10 @@ INLINE void add_one(char *to, real x) {
     memcpy(to, &sum, sizeof sum);
 }
 
-INLINE matrix keys_of(const fa_array *array, const fa_sequence *s, int64_t kv_head, int64_t columns) {
-    return (matrix){fa_by_key(array, s, kv_head), array->type, array->row, array->column, (int)columns};
+INLINE matrix keys_of(const fa_array *array, const fa_sequence *s, int64_t kv_head,
+                      int64_t columns) {
+    return (matrix){fa_by_key(array, s, kv_head), array->type, array->row, array->column,
+                    (int)columns};
 }
 
 // Its rows are found through `offsets`: see find_rows.
@@ -165,7 +167,9 @@ typedef struct {
 
 enum { BLOCK_COLUMNS = VALUE_VECTORS * LANES };
 
-INLINE packed by_rows(real *data, ptrdiff_t stride) { return (packed){data, stride, BLOCK_COLUMNS}; }
+INLINE packed by_rows(real *data, ptrdiff_t stride) {
+    return (packed){data, stride, BLOCK_COLUMNS};
+}
 
 // Each block is dense, so the micro-kernel streams through it. The extra cache line keeps the
 // blocks from sharing cache sets.
@@ -178,7 +182,8 @@ INLINE size_t blocks_size(int rows, int64_t columns) {
 }
 
 INLINE real *packed_at(packed m, int row, int column) {
-    return m.data + row * m.row + (unsigned)column / BLOCK_COLUMNS * m.block + (unsigned)column % BLOCK_COLUMNS;
+    return m.data + row * m.row + (unsigned)column / BLOCK_COLUMNS * m.block +
+           (unsigned)column % BLOCK_COLUMNS;
 }
 
 INLINE void pack_as(fa_type type, packed to, matrix from, const ptrdiff_t *offsets, int rows) {
@@ -188,9 +193,11 @@ INLINE void pack_as(fa_type type, packed to, matrix from, const ptrdiff_t *offse
         const char *line = from.data + (offsets ? offsets[r] : r * from.row);
         real *block = to.data + r * to.row;
         for (int c = 0; c < whole; c += BLOCK_COLUMNS, block += to.block)
-            UNROLLED(i, VALUE_VECTORS) store(block + i * LANES, load_as(type, line + (c + i * LANES) * size));
+            UNROLLED(i, VALUE_VECTORS)
+                store(block + i * LANES, load_as(type, line + (c + i * LANES) * size));
         for (int c = whole; c < from.columns; c += LANES)
-            store(packed_at(to, r, c), read_vector(type, line + c * from.column, from.column, from.columns - c));
+            store(packed_at(to, r, c),
+                  read_vector(type, line + c * from.column, from.column, from.columns - c));
     }
 }
 
@@ -213,7 +220,8 @@ OUTLINE bool keep_finite(packed m, int rows, int columns, real factor) {
     return any_lane(~finite);
 }
 
-INLINE void pack_transposed_as(fa_type type, real *to, ptrdiff_t stride, matrix from, const ptrdiff_t *offsets, int rows, real factor) {
+INLINE void pack_transposed_as(fa_type type, real *to, ptrdiff_t stride, matrix from,
+                               const ptrdiff_t *offsets, int rows, real factor) {
     ptrdiff_t size = fa_type_size(type);
     int whole = from.column == size ? from.columns & -LANES : 0;
     for (int r = 0; r < rows; r += LANES) {
@@ -224,10 +232,13 @@ INLINE void pack_transposed_as(fa_type type, real *to, ptrdiff_t stride, matrix 
                 UNROLLED(i, LANES) block[i] = load_as(type, corner + offsets[r + i]);
             } else {
                 vec gathered[LANES];
-                for (int i = 0; i < LANES; i++) gathered[i] = gather(type, corner + offsets[r + i], from.column, from.columns - c);
+                for (int i = 0; i < LANES; i++)
+                    gathered[i] =
+                        gather(type, corner + offsets[r + i], from.column, from.columns - c);
                 UNROLLED(i, LANES) block[i] = gathered[i];
             }
-            if (factor != 1) UNROLLED(i, LANES) block[i] *= splat(factor);
+            if (factor != 1)
+                UNROLLED(i, LANES) block[i] *= splat(factor);
             transpose(block);
             UNROLLED(i, LANES) store(to + (c + i) * stride + r, block[i]);
         }
@@ -236,22 +247,27 @@ INLINE void pack_transposed_as(fa_type type, real *to, ptrdiff_t stride, matrix 
 
 // to[column * stride + row] = factor * from[row][column], padded to whole vectors both ways.
 // A factor of 1 leaves every bit as it is.
-OUTLINE void pack_transposed(real *to, ptrdiff_t stride, const matrix *from, const ptrdiff_t *offsets, int rows, real factor) {
+OUTLINE void pack_transposed(real *to, ptrdiff_t stride, const matrix *from,
+                             const ptrdiff_t *offsets, int rows, real factor) {
     WITH_TYPE(from->type, pack_transposed_as, to, stride, *from, offsets, rows, factor);
 }
 
-INLINE void unpack_as(fa_type type, matrix to, const ptrdiff_t *offsets, int rows, const real *from, ptrdiff_t stride, const real *factors) {
+INLINE void unpack_as(fa_type type, matrix to, const ptrdiff_t *offsets, int rows, const real *from,
+                      ptrdiff_t stride, const real *factors) {
     int whole = to.column == fa_type_size(type) ? to.columns & -LANES : 0;
     for (int r = 0; r < rows; r++, from += stride) {
         char *line = (char *)to.data + offsets[r];
         vec factor = splat(factors ? factors[r] : 1);
-        for (int c = 0; c < whole; c += LANES) store_as(type, line + c * fa_type_size(type), load(from + c) * factor);
-        for (int c = whole; c < to.columns; c += LANES) scatter(type, line + c * to.column, to.column, to.columns - c, load(from + c) * factor);
+        for (int c = 0; c < whole; c += LANES)
+            store_as(type, line + c * fa_type_size(type), load(from + c) * factor);
+        for (int c = whole; c < to.columns; c += LANES)
+            scatter(type, line + c * to.column, to.column, to.columns - c, load(from + c) * factor);
     }
 }
 
 // Writes rows out, each times its factor if there are any.
-OUTLINE void unpack(const matrix *to, const ptrdiff_t *offsets, int rows, const real *from, ptrdiff_t stride, const real *factors) {
+OUTLINE void unpack(const matrix *to, const ptrdiff_t *offsets, int rows, const real *from,
+                    ptrdiff_t stride, const real *factors) {
     WITH_TYPE(to->type, unpack_as, *to, offsets, rows, from, stride, factors);
 }
 

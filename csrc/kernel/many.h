@@ -14,7 +14,8 @@ static void start_many(workspace *w) {
     }
 }
 
-INLINE void weigh_vectors(int vectors, real *scores, int keys, real *row_max, real *row_sum, real *decay) {
+INLINE void weigh_vectors(int vectors, real *scores, int keys, real *row_max, real *row_sum,
+                          real *decay) {
     vec max[SCORE_VECTORS], odd_max[SCORE_VECTORS], sum[SCORE_VECTORS];
     UNROLLED(v, vectors) {
         max[v] = load(row_max + v * LANES), sum[v] = splat(0);
@@ -67,9 +68,11 @@ typedef struct {
 static operands load_operands(workspace *w, int64_t first, int count) {
     matrix k = from_row(w->now->k, first), v = from_row(w->now->v, first);
     if (HAS_PAIRS && w->pairs) k = as_words(k);
-    operands o = {first, w->keys, padded(k.columns), k.columns, by_blocks(w->values, TILE_KEYS), false};
+    operands o = {first, w->keys, padded(k.columns), k.columns, by_blocks(w->values, TILE_KEYS),
+                  false};
     ptrdiff_t size = sizeof(real);
-    bool usable = k.type == REAL_TYPE && k.column == size && k.row % size == 0 && (uintptr_t)k.data % size == 0;
+    bool usable = k.type == REAL_TYPE && k.column == size && k.row % size == 0 &&
+                  (uintptr_t)k.data % size == 0;
     if (usable && (k.row == k.columns * size || w->row_count <= 2 * PANEL_ROWS))
         o.keys = (const real *)k.data, o.key_stride = k.row / size;
     else
@@ -83,10 +86,14 @@ static operands load_operands(workspace *w, int64_t first, int count) {
 static void absorb_tile(workspace *w, state s, int panel, const tile *t, const operands *o) {
     const fa_problem *p = w->problem;
     int skipped = (int)(t->first_key - o->first), first_row = panel * PANEL_ROWS;
-    product scores = {.a = o->keys + skipped * o->key_stride, .a_row = o->key_stride,
+    product scores = {.a = o->keys + skipped * o->key_stride,
+                      .a_row = o->key_stride,
                       .b = (const char *)(w->queries + panel * panel_size(p->features)),
-                      .c = t->scores, .c_row = PANEL_ROWS,
-                      .rows = t->keys, .vectors = padded(t->row_count) / LANES, .depth = o->depth};
+                      .c = t->scores,
+                      .c_row = PANEL_ROWS,
+                      .rows = t->keys,
+                      .vectors = padded(t->row_count) / LANES,
+                      .depth = o->depth};
     if (HAS_PAIRS && w->pairs)
         multiply_score_pairs(&scores, *t, (real)p->scale, &w->wishes);
     else
@@ -98,8 +105,13 @@ static void absorb_tile(workspace *w, state s, int panel, const tile *t, const o
     weigh_panel(t, s.max + first_row, s.sum + first_row, decay);
     if (p->dropout) drop(t, t->scores);
 
-    product values = {.a = t->scores, .c = s.out + (ptrdiff_t)first_row * w->out_stride, .c_row = w->out_stride,
-                      .rows = t->row_count, .depth = t->keys, .add = w->started[panel], .decay = decay};
+    product values = {.a = t->scores,
+                      .c = s.out + (ptrdiff_t)first_row * w->out_stride,
+                      .c_row = w->out_stride,
+                      .rows = t->row_count,
+                      .depth = t->keys,
+                      .add = w->started[panel],
+                      .decay = decay};
     if (HAS_PAIRS && w->pairs) {
         pair_rows(by_rows(t->scores, PANEL_ROWS), t->keys, t->row_count);
         values = with_blocks(values, o->values, skipped / 2, w->out_stride);
@@ -127,10 +139,12 @@ static void wish_for_next_piece(workspace *w) {
         int64_t first, end;
         fa_query_band(&a->sequence, piece->first_row / (p->heads / p->kv_heads), &first, &end);
         wish_for_keys(&w->wishes, a, fa_max(first, piece->first_key), a->sequence.live_keys);
-        wish_for_rows(&w->wishes, &p->q, &a->sequence, a->task.kv_head, piece->first_row, piece->rows, 0, p->features);
+        wish_for_rows(&w->wishes, &p->q, &a->sequence, a->task.kv_head, piece->first_row,
+                      piece->rows, 0, p->features);
     }
     a = w->now;
-    wish_for_rows(&w->wishes, &p->out, &a->sequence, a->task.kv_head, a->task.piece->first_row, w->row_count, 0, p->value_features);
+    wish_for_rows(&w->wishes, &p->out, &a->sequence, a->task.kv_head, a->task.piece->first_row,
+                  w->row_count, 0, p->value_features);
 }
 
 // The bias of the panel that follows, or of the first panel in the next tile.
@@ -138,8 +152,9 @@ static void wish_for_bias(workspace *w, int row, int64_t key, int64_t end) {
     if (row >= w->row_count) row = 0, key += TILE_KEYS;
     const assignment *a = w->now;
     if (key < end && w->problem->bias.row)
-        wish_for_rows(&w->wishes, &w->problem->bias, &a->sequence, a->task.kv_head, a->task.piece->first_row + row,
-                      fa_min(PANEL_ROWS, w->row_count - row), key, fa_min(TILE_KEYS, end - key));
+        wish_for_rows(&w->wishes, &w->problem->bias, &a->sequence, a->task.kv_head,
+                      a->task.piece->first_row + row, fa_min(PANEL_ROWS, w->row_count - row), key,
+                      fa_min(TILE_KEYS, end - key));
 }
 
 // `first` is even.

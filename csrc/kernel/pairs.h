@@ -2,8 +2,8 @@
 // A row of bfloat16 is then read as half as many 32-bit words, which only the product looks into.
 
 INLINE bool can_use_pairs(const fa_problem *p) {
-    return HAS_PAIRS && p->q.type == FA_BFLOAT16 && p->k.type == FA_BFLOAT16 && p->v.type == FA_BFLOAT16 &&
-           p->q.column == 2 && p->k.column == 2 && p->features % 2 == 0;
+    return HAS_PAIRS && p->q.type == FA_BFLOAT16 && p->k.type == FA_BFLOAT16 &&
+           p->v.type == FA_BFLOAT16 && p->q.column == 2 && p->k.column == 2 && p->features % 2 == 0;
 }
 
 INLINE matrix as_words(matrix m) {

@@ -14,12 +14,14 @@ INLINE region region_of(matrix m, int64_t first_row, int64_t rows) {
     int skew = (int)(start % CACHE_LINE);
     int64_t bytes = m.columns * fa_type_size(m.type);
     if (rows <= 0 || m.column != fa_type_size(m.type) || bytes > LONGEST_RUN) return (region){0};
-    if (m.row == bytes) return (region){start, DENSE_RUN, DENSE_RUN, (int)fa_blocks(rows * bytes, DENSE_RUN)};
+    if (m.row == bytes)
+        return (region){start, DENSE_RUN, DENSE_RUN, (int)fa_blocks(rows * bytes, DENSE_RUN)};
     return (region){start - (uintptr_t)skew, m.row, (int)bytes + skew, m.row ? (int)rows : 1};
 }
 
 INLINE void fetch_row(region *r) {
-    for (int at = 0; at < r->bytes; at += CACHE_LINE) __builtin_prefetch((const void *)(r->row + (uintptr_t)at), 0, 2);
+    for (int at = 0; at < r->bytes; at += CACHE_LINE)
+        __builtin_prefetch((const void *)(r->row + (uintptr_t)at), 0, 2);
     r->row += (uintptr_t)r->stride, r->rows--;
 }
 
@@ -36,7 +38,9 @@ INLINE void wish_for(wish_list *list, region r) {
 }
 
 // Wishes for some columns of a run of rows, in an array [head][query][column].
-static void wish_for_rows(wish_list *list, const fa_array *array, const fa_sequence *s, int64_t kv_head, int64_t first_row, int64_t rows, int64_t first_column, int64_t columns) {
+static void wish_for_rows(wish_list *list, const fa_array *array, const fa_sequence *s,
+                          int64_t kv_head, int64_t first_row, int64_t rows, int64_t first_column,
+                          int64_t columns) {
     int64_t group = s->problem->heads / s->problem->kv_heads;
     int64_t first = first_row / group, end = fa_blocks(first_row + rows, group);
     matrix m = queries_of(array, s, columns);
@@ -68,7 +72,8 @@ enum { ROW_PRICE = 1 << 12 };
 
 INLINE pacer make_pacer(region keys, region values, int64_t steps) {
     return (pacer){{keys, values},
-                   {(int)fa_blocks((int64_t)keys.rows * ROW_PRICE, steps), (int)fa_blocks((int64_t)values.rows * ROW_PRICE, steps)},
+                   {(int)fa_blocks((int64_t)keys.rows * ROW_PRICE, steps),
+                    (int)fa_blocks((int64_t)values.rows * ROW_PRICE, steps)},
                    {0, ROW_PRICE / 2}};
 }
 

@@ -5,7 +5,7 @@
 typedef struct {
     const real *a;  // broadcast, one element at a time
     ptrdiff_t a_row, a_step;
-    const char *b;  // loaded as vectors
+    const char *b;              // loaded as vectors
     ptrdiff_t b_step, b_block;  // bytes to the next i, and to the next block of columns
     real *c;
     ptrdiff_t c_row;
@@ -29,14 +29,17 @@ INLINE void multiply_step(form f, block_sums sums, const real *a, ptrdiff_t a_ro
     UNROLLED(v, f.vectors) column[v] = load_as(f.b_type, b + v * LANES * fa_type_size(f.b_type));
     UNROLLED(r, f.rows) {
         vec x = splat(a[r * a_row]);
-        UNROLLED(v, f.vectors) sums[r][v] = f.pairs ? fmadd_pairs(x, column[v], sums[r][v]) : fmadd(x, column[v], sums[r][v]);
+        UNROLLED(v, f.vectors)
+            sums[r][v] =
+                f.pairs ? fmadd_pairs(x, column[v], sums[r][v]) : fmadd(x, column[v], sums[r][v]);
     }
 }
 
 // Computes f.rows by f.vectors of the product, from `row` on. `pace` may be NULL.
 INLINE void multiply_block(form f, product p, int row, pacer *pace) {
     block_sums sums;
-    UNROLLED(r, f.rows) UNROLLED(v, f.vectors) sums[r][v] = splat(0);
+    UNROLLED(r, f.rows)
+        UNROLLED(v, f.vectors) sums[r][v] = splat(0);
     const real *a = p.a + row * p.a_row;
     const char *b = p.b;
     int left = p.depth;
@@ -57,7 +60,8 @@ INLINE void multiply_block(form f, product p, int row, pacer *pace) {
             }
         }
     } else {
-        UNROLLED(r, f.rows) UNROLLED(v, f.vectors) store(c + r * p.c_row + v * LANES, sums[r][v]);
+        UNROLLED(r, f.rows)
+            UNROLLED(v, f.vectors) store(c + r * p.c_row + v * LANES, sums[r][v]);
     }
 }
 
@@ -82,7 +86,8 @@ INLINE void multiply_column(form f, product p, wish_list *wishes) {
 
 // A narrow last column takes more rows at once, to keep enough sums in flight.
 INLINE void multiply(form f, product p, wish_list *wishes) {
-    for (; p.vectors >= f.vectors; p.vectors -= f.vectors, p.b += p.b_block, p.c += f.vectors * LANES)
+    for (; p.vectors >= f.vectors;
+         p.vectors -= f.vectors, p.b += p.b_block, p.c += f.vectors * LANES)
         multiply_column(f, p, wishes);
     UNROLLED(i, f.vectors - 1) {
         int rows = 2 * (i + 1) <= f.vectors ? MOST_BLOCK_ROWS : f.rows;
@@ -108,7 +113,9 @@ INLINE void multiply_scores_as(bool pairs, product p, wish_list *wishes) {
 }
 
 // c[key][row] from keys in a, and panels in b.
-OUTLINE void multiply_scores(const product *p, wish_list *wishes) { multiply_scores_as(false, *p, wishes); }
+OUTLINE void multiply_scores(const product *p, wish_list *wishes) {
+    multiply_scores_as(false, *p, wishes);
+}
 
 // c[row][feature] from a tile [key][row] in a, and values packed by_blocks in b.
 INLINE void multiply_values_as(bool pairs, ptrdiff_t tile_stride, product p, wish_list *wishes) {

@@ -2,7 +2,8 @@
 // scores, row parameters and key numbers, whether rows or keys lie across the lanes.
 
 enum { MOST_TILE_ROWS = 64 };
-_Static_assert((int)PANEL_ROWS <= MOST_TILE_ROWS && (int)BACKWARD_ROWS <= MOST_TILE_ROWS, "tile rows");
+_Static_assert((int)PANEL_ROWS <= MOST_TILE_ROWS && (int)BACKWARD_ROWS <= MOST_TILE_ROWS,
+               "tile rows");
 
 typedef struct {
     const fa_sequence *sequence;
@@ -38,7 +39,9 @@ INLINE vec key_numbers(tile t, ptrdiff_t line, int lane) {
 }
 
 // Lanes past the last row repeat it.
-INLINE const fa_row *tile_row(tile t, int r) { return &t.rows[r < t.row_count ? r : t.row_count - 1]; }
+INLINE const fa_row *tile_row(tile t, int r) {
+    return &t.rows[r < t.row_count ? r : t.row_count - 1];
+}
 
 // Reads the tile's part of an array [head][query][key].
 static void load_tile(real *to, const tile *t, const fa_array *array) {
@@ -77,7 +80,8 @@ OUTLINE bool load_bias(tile *result) {
         bits visible = {0};
         for (int line = 0; line < tile_lines(t); line++)
             visible |= (bits)(load(t.bias + line * t.stride + lane) != splat(-INFINITY));
-        if (any_lane(visible & (bits)(lane_numbers() < splat((real)(tile_lanes(t) - lane))))) return true;
+        if (any_lane(visible & (bits)(lane_numbers() < splat((real)(tile_lanes(t) - lane)))))
+            return true;
     }
     return false;
 }
@@ -88,7 +92,8 @@ INLINE bool open_tile(tile *t, int64_t first, int64_t end) {
     first = fa_max(first, t->band->first), end = fa_min(end, t->band->end);
     if (first >= end) return false;
     t->first_key = first & -2, t->keys = (int)(end - t->first_key), t->biased = false;
-    return !(t->sequence->problem->bias.data || t->band->holes[0] || t->band->holes[1]) || load_bias(t);
+    return !(t->sequence->problem->bias.data || t->band->holes[0] || t->band->holes[1]) ||
+           load_bias(t);
 }
 
 INLINE void cap_scores(tile t, double softcap) {
@@ -125,7 +130,9 @@ INLINE void add_bias(tile t) {
 // Hides the keys outside each row's band, and any lanes past the tile's last key.
 INLINE void hide_outside(tile t, int64_t first, int64_t end) {
     if (first >= end) return;
-    if (t.rows_across) t.scores += (first - t.first_key) * t.stride, t.first_key = first, t.keys = (int)(end - first);
+    if (t.rows_across)
+        t.scores += (first - t.first_key) * t.stride, t.first_key = first,
+                                                      t.keys = (int)(end - first);
     row_values firsts, ends;
     for (int r = 0; r < (t.rows_across ? padded(t.row_count) : t.row_count); r++) {
         firsts[r] = (real)(int)fa_clamp(tile_row(t, r)->first - t.first_key, 0, t.keys);
@@ -133,7 +140,8 @@ INLINE void hide_outside(tile t, int64_t first, int64_t end) {
     }
     EACH_VECTOR(t) {
         vec key = key_numbers(t, line, lane);
-        bits inside = (bits)(key >= of_row(t, firsts, line, lane)) & (bits)(key < of_row(t, ends, line, lane));
+        bits inside = (bits)(key >= of_row(t, firsts, line, lane)) &
+                      (bits)(key < of_row(t, ends, line, lane));
         store(t.scores + at, blend(inside, load(t.scores + at), splat(-INFINITY)));
     }
 }
@@ -182,7 +190,8 @@ OUTLINE void drop(const tile *shape, real *values) {
     for (int r = 0; r < padded(t.row_count); r++) {
         const fa_row *row = tile_row(t, r);
         uint64_t key = mix(mix(entry + (uint64_t)row->head) + (uint64_t)row->query);
-        lows[r] = (uint32_t)(key + (uint64_t)t.first_key * 0x9e3779b9), highs[r] = (uint32_t)(key >> 32);
+        lows[r] = (uint32_t)(key + (uint64_t)t.first_key * 0x9e3779b9),
+        highs[r] = (uint32_t)(key >> 32);
     }
     bits lane_steps = {0};
     UNROLLED(i, LANES) lane_steps[i] = (real_bits)i * 0x9e3779b9;

@@ -31,8 +31,8 @@ typedef struct {
     const fa_problem *problem;
     const assignment *now, *next;  // `next` is NULL if it is not known yet
     int row_count, out_stride;
-    bool pairs;    // multiply in bfloat16 pairs
-    bool careful;  // keep values that are not finite out of the product
+    bool pairs;        // multiply in bfloat16 pairs
+    bool careful;      // keep values that are not finite out of the product
     bool looks_ahead;  // the problem is too large to be in cache already
     fa_row *rows;
     fa_band *bands;  // one for each panel
@@ -43,8 +43,13 @@ typedef struct {
 } workspace;
 
 INLINE tile tile_of(const workspace *w, int first_row, int rows, const fa_band *band) {
-    return (tile){.sequence = &w->now->sequence, .rows = w->rows + first_row, .band = band, .row_count = rows,
-                  .scores = w->scores, .bias = w->bias, .spare = w->spare};
+    return (tile){.sequence = &w->now->sequence,
+                  .rows = w->rows + first_row,
+                  .band = band,
+                  .row_count = rows,
+                  .scores = w->scores,
+                  .bias = w->bias,
+                  .spare = w->spare};
 }
 
 // In careful mode, `spare` keeps the scores for add_non_finite.
@@ -112,11 +117,13 @@ static void write_results(workspace *w, state s) {
         ptrdiff_t offsets[MOST_TILE_ROWS];
         close_rows(w, s, first, count, factors);
         find_rows(offsets, &p->out, w->rows + first, count);
-        unpack(&out, offsets, count, s.out + (ptrdiff_t)first * w->out_stride, w->out_stride, factors);
+        unpack(&out, offsets, count, s.out + (ptrdiff_t)first * w->out_stride, w->out_stride,
+               factors);
     }
     for (int r = 0; p->lse.data && r < w->row_count; r++) {
         real lse = (real)(s.max[r] + log(s.sum[r]));
-        memcpy(fa_by_query(&p->lse, sequence) + fa_row_offset(&p->lse, &w->rows[r]), &lse, sizeof lse);
+        memcpy(fa_by_query(&p->lse, sequence) + fa_row_offset(&p->lse, &w->rows[r]), &lse,
+               sizeof lse);
     }
     bool saves = p->stats.data && ((const fa_plan *)w->worker->job->context)->pass == FA_PASS_STATS;
     for (int r = 0; saves && r < w->row_count; r++) {

@@ -28,8 +28,12 @@ INLINE void exchange(vec *a, vec *b, int bytes) {
     }
 }
 
-INLINE words widen_8_bits(const void *from) { return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
-INLINE words widen_16_bits(const void *from) { return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
+INLINE words widen_8_bits(const void *from) {
+    return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+}
+INLINE words widen_16_bits(const void *from) {
+    return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
+}
 INLINE floats widen_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE void narrow_float16(void *to, floats x) {
     _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));

@@ -32,15 +32,21 @@ INLINE void exchange(vec *a, vec *b, int bytes) {
     }
 }
 
-INLINE words widen_8_bits(const void *from) { return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
-INLINE words widen_16_bits(const void *from) { return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
+INLINE words widen_8_bits(const void *from) {
+    return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+INLINE words widen_16_bits(const void *from) {
+    return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+}
 INLINE floats widen_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void narrow_float16(void *to, floats x) {
     _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
 #if HAS_PAIRS
-INLINE vec fmadd_pairs(vec a, vec b, vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+INLINE vec fmadd_pairs(vec a, vec b, vec c) {
+    return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+}
 
 INLINE vec make_pairs(vec low, vec high) {
     const words order = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

@@ -31,6 +31,12 @@ INLINE words widen_8_bits(const void *from) {
     memcpy(&four, from, sizeof four);
     return (words)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four))));
 }
-INLINE words widen_16_bits(const void *from) { return (words)vmovl_u16(vreinterpret_u16_u8(vld1_u8(from))); }
-INLINE floats widen_float16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
-INLINE void narrow_float16(void *to, floats x) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(x))); }
+INLINE words widen_16_bits(const void *from) {
+    return (words)vmovl_u16(vreinterpret_u16_u8(vld1_u8(from)));
+}
+INLINE floats widen_float16(const void *from) {
+    return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from)));
+}
+INLINE void narrow_float16(void *to, floats x) {
+    vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(x)));
+}

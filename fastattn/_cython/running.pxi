@@ -54,7 +54,8 @@ cdef int prepare_runner(fa_runner *runner, object threads, bint large) except -1
     else:
         runner.threads = min(default_threads(), FA_MAX_THREADS) if large else 1
     # Only the main thread handles signals, so no other has a reason to take the GIL.
-    runner.interrupted = interrupted if PyThread_get_thread_ident() == main_thread else NULL
+    if PyThread_get_thread_ident() == main_thread:
+        runner.interrupted = interrupted
 
 
 cdef int check(fa_status status) except -1:
