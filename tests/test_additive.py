@@ -4,9 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
+from children import linux_only, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import eps, floor, sums_type
+from oracle import MARGIN, eps, floor, sums_type
 from support import (
     BF16,
     F16,
@@ -19,15 +20,14 @@ from support import (
     every_path,
     every_type,
     inputs,
-    linux_only,
     normal,
     options_for,
-    run,
 )
 
 from fastattn import additive_attention, additive_attention_weights
 
 OPTIONS = ("causal", "mask", "key_mask", "bias", "window", "q_offset", "kv_lengths")
+PAIRS = list(itertools.combinations_with_replacement(OPTIONS, 2))
 
 
 def arrays(path="many", dtype=F32, **sizes):
@@ -61,7 +61,8 @@ def visible_keys(L, S, causal=False, window=(None, None), **arrays):
 def check(q, k, v, w, **options):
     """Compare both functions with float64 on every target, within a first-order error bound."""
     weights, size = exact_weights(q, k, w, **options)
-    error = 2 * eps(sums_type(q.dtype)) * (2 + size) * weights
+    # As in oracle.py: a weight carries the error of its own score, and that of its row's sum.
+    error = MARGIN * eps(sums_type(q.dtype)) * (2 + size + size) * weights
     wide = v.astype(F64)
     for target in each_target():
         out = additive_attention(q, k, v, w, **options)
@@ -91,7 +92,7 @@ def test_sizes(L, S, D):
 
 
 @pytest.mark.parametrize("path", ["many", "few"])
-@pytest.mark.parametrize("names", itertools.combinations_with_replacement(OPTIONS, 2), ids="+".join)
+@pytest.mark.parametrize("names", PAIRS, ids="+".join)
 def test_every_option_and_pair(names, path):
     q, k, v, w = arrays(path, D=5)
     check(q, k, v, w, **chosen(names, q, k))
@@ -207,12 +208,14 @@ def test_rows_keep_their_positions():
 @linux_only
 def test_memory_is_linear():
     code = """
-        import resource
-        x = np.ones((4096, 2), np.float32)
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        assert (fastattn.additive_attention(x, x, x, x[0], threads=2) == 1).all()
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-    """
+import numpy as np, fastattn
+def peak():
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+x = np.ones((4096, 2), np.float32)
+before = peak()
+assert np.allclose(fastattn.additive_attention(x, x, x, x[0], threads=2), 1)
+print(peak() - before)
+"""
     assert int(run(code)) < 10_000  # KiB; the scores alone would take 65,536
 
 

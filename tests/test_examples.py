@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import python
+from children import python
 
 pytestmark = pytest.mark.models
 

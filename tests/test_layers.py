@@ -5,6 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from children import run
 from layer_support import (
     DECODER_SHAPES,
     HEADS,
@@ -15,7 +16,7 @@ from layer_support import (
     padding,
     random_weights,
 )
-from support import F32, F64, OPTIONS, normal, options_for, peak_allocation, run
+from support import F32, F64, OPTIONS, normal, options_for, peak_allocation
 
 from fastattn import KVCache, reference
 from fastattn.layers import (
@@ -229,12 +230,12 @@ def test_a_clip_runs_without_its_score_matrix():
 
 def test_layers_need_only_numpy():
     code = """
-        import sys
-        before = set(sys.modules)
-        import fastattn.layers
-        loaded = {name.partition(".")[0] for name in set(sys.modules) - before}
-        print(sorted(loaded - set(sys.stdlib_module_names) - {"numpy"}))
-    """
+import sys, numpy, fastattn
+before = set(sys.modules)
+import fastattn.layers
+loaded = {name.partition(".")[0] for name in set(sys.modules) - before}
+print(sorted(loaded - set(sys.stdlib_module_names) - {"numpy"}))
+"""
     assert run(code) == "['fastattn']"
 
 

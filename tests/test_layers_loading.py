@@ -203,7 +203,7 @@ BAD_VALUES = {
     "context has shape": lambda: built("multi-head")(X, EYE),
     "context must be None": lambda: built("multi-head")(X, X, cache=KVCache(2, HEADS, 4)),
     "cache's batch size is 3": lambda: built("multi-head")(X, cache=KVCache(3, HEADS, 4)),
-    "cache": lambda: built("multi-head")(X, cache=KVCache(2, HEADS, 5)),
+    "kv_heads=3, head_dim=4": lambda: built("multi-head")(X, cache=KVCache(2, HEADS, 5)),
     "must broadcast": lambda: built("multi-head")(X, ONES((3, 5, E))),
     "activation must be 'relu' or 'gelu'": lambda: built("encoder", activation="silu"),
     "eps must be finite": lambda: built("encoder", eps=np.nan),

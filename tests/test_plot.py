@@ -5,8 +5,8 @@ import itertools
 
 import numpy as np
 import pytest
+from children import python
 from matplotlib import font_manager, ft2font, pyplot, rc_context, use
-from support import python
 
 from fastattn.plot import attention_map
 

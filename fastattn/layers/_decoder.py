@@ -208,9 +208,11 @@ class DecoderLayer:
         x = sequences("x", x, block.width, block.dtype)
         with undone_on_error(state._cache):
             update, _ = self._own._extend(block.enter(0, x), state._cache, options, False)
-            if x.ndim == 2:
-                return self._finish(x[None], update[None], state._memory, threads, False)[0][0]
-            return self._finish(x, update, state._memory, threads, False)[0]
+            shape = (len(state._memory.k), *x.shape[-2:])
+            result, _ = self._finish(
+                x.reshape(shape), update.reshape(shape), state._memory, threads, False
+            )
+            return result.reshape(x.shape)
 
     def _as_memory(self, memory: ArrayLike) -> Floats:
         return sequences("memory", memory, self._cross._kv.inputs, self._block.dtype)

@@ -67,7 +67,7 @@ def sequences(name: str, x: Any, width: int | None, dtype: np.dtype[Any]) -> Flo
     if array.ndim < 2 or (width is not None and array.shape[-1] != width):
         wanted = f"(..., length, {width or 'features'})"
         raise ValueError(f"{name} has shape {array.shape}, but must be {wanted}")
-    return np.require(array, dtype, "CA")
+    return np.require(array, dtype, ("C", "A"))
 
 
 def feature_maps(x: Any, channels: int, axes: range, dtype: np.dtype[Any]) -> Floats:
@@ -79,7 +79,7 @@ def feature_maps(x: Any, channels: int, axes: range, dtype: np.dtype[Any]) -> Fl
         raise ValueError(f"x has shape {array.shape}, but must be {wanted}")
     if 0 in array.shape[2:]:
         raise ValueError(f"x has shape {array.shape}, but must have at least one position")
-    return np.require(array, dtype, "CA")
+    return np.require(array, dtype, ("C", "A"))
 
 
 def batch_shape(**arrays: Floats) -> tuple[int, ...]:

@@ -249,7 +249,13 @@ class MultiHeadAttention:
             )
         q, k, v = self._project(x.reshape(batch, *x.shape[-2:]))
         with undone_on_error(cache):
-            cache.append(k, v, layout="LHD")
+            try:
+                cache.append(k, v, layout="LHD")
+            except ValueError as error:
+                raise ValueError(
+                    f"cache cannot take this layer's keys and values (kv_heads={k.shape[-2]}, "
+                    f"head_dim={k.shape[-1]}, value_dim={v.shape[-1]}): {error}"
+                ) from None
             result = self._mix(cache.attend(q, layout="LHD", **options))
             weights = cache._weights(q, layout="LHD", **options) if weigh else None
         if x.ndim == 2:

@@ -140,8 +140,8 @@ class NonLocalBlock:
         index, grid = [integer("each index of position", i, 0) for i in position], x.shape[2:]
         if len(index) != len(grid) or any(i >= n for i, n in zip(index, grid, strict=True)):
             raise ValueError(f"position is {tuple(index)}, but must lie in a grid of shape {grid}")
-        rows = np.moveaxis(x, 1, -1)
-        q, k = self._q(rows[:, *index]), self._pool(self._k(rows))
+        query = x.reshape(*x.shape[:2], math.prod(grid))[..., np.ravel_multi_index(index, grid)]
+        q, k = self._q(query), self._pool(self._k(np.moveaxis(x, 1, -1)))
         weights: Floats = attention_weights(_one_head(q), _one_head(k), scale=1)
         return weights.reshape(k.shape[:-1])
 
