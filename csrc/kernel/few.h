@@ -102,13 +102,15 @@ OUTLINE void additive_keys(dot_problem d, int keys, int rows) {
     for (int r = 0; r < rows; r++, d.queries += d.features, d.scores += FA_FEW_KEYS) {
         for (int first = 0; first < keys; first += LANES) {
             vec sums[LANES];
-            for (int j = 0; j < LANES; j++) {
-                const real *key = (const real *)(d.keys + (first + j) * d.key_stride);
-                vec sum = splat(0);
-                for (int c = 0; c < d.features; c += LANES)
-                    sum = fmadd(load(weights + c), tanh_vector(load(d.queries + c) + load(key + c)),
-                                sum);
-                sums[j] = sum;
+            for (int j = 0; j < LANES; j += 2) {
+                const real *key = (const real *)d.keys + (ptrdiff_t)(first + j) * d.features;
+                vec sum[2] = {splat(0), splat(0)}, x[2];
+                for (int c = 0; c < d.features; c += LANES) {
+                    UNROLLED(i, 2) x[i] = load(d.queries + c) + load(key + i * d.features + c);
+                    tanh_each(2, x);
+                    UNROLLED(i, 2) sum[i] = fmadd(load(weights + c), x[i], sum[i]);
+                }
+                UNROLLED(i, 2) sums[j + i] = sum[i];
             }
             store(d.scores + first, sum_each(sums));
         }
@@ -140,17 +142,11 @@ static void score_few(workspace *w, const tile *t, pacer *pace) {
 
 // Turns each row's scores into weights, and finds the decay of what came before them.
 OUTLINE void weigh_rows(const tile *t, state s, real *decay) {
-    int keys = t->keys;
+    int vectors = padded(t->keys) / LANES;
     for (int r = 0; r < t->row_count; r++) {
         real *scores = t->scores + r * FA_FEW_KEYS;
-        vec before = splat(s.max[r]), max = before, sum = splat(0);
-        for (int j = 0; j < keys; j += LANES) max = maximum(max, load(scores + j));
-        max = max_lanes(max);
-        for (int j = 0; j < keys; j += LANES) {
-            vec weight = exp_neg(load(scores + j) - max);
-            store(scores + j, weight);
-            sum += weight;
-        }
+        vec before = splat(s.max[r]), max = max_lanes(largest(scores, LANES, vectors, before));
+        vec sum = exponentiate(scores, LANES, vectors, max);
         decay[r] = exp_neg(before - max)[0];
         s.max[r] = max[0], s.sum[r] = s.sum[r] * decay[r] + sum_lanes(sum)[0];
     }

@@ -56,37 +56,51 @@ static const real EXPM1_TERMS[] = {0.693147188f,   0.240226498f,   0.0555035743f
 enum { FRACTION_BITS = 23, EXPONENT_BIAS = 127, EXP_FLOOR = -88 };
 #endif
 
-#define POLYNOMIAL(terms, x) polynomial(terms, (int)(sizeof terms / sizeof(real)), x)
-INLINE vec polynomial(const real *terms, int count, vec x) {
-    vec sum = splat(terms[count - 1]);
-    UNROLLED(i, count - 1) sum = fmadd(sum, x, splat(terms[count - 2 - i]));
-    return sum;
+enum { CHAINS = 4 };  // the most vectors that the functions below take at once
+
+#define POLYNOMIAL(terms, ...) polynomial(terms, (int)(sizeof terms / sizeof(real)), __VA_ARGS__)
+INLINE void polynomial(const real *terms, int size, int count, const vec x[], vec sum[]) {
+    UNROLLED(i, count) sum[i] = splat(terms[size - 1]);
+    UNROLLED(term, size - 1)
+        UNROLLED(i, count) sum[i] = in_order(fmadd(sum[i], x[i], splat(terms[size - 2 - term])));
 }
 
-// Writes e^(rate x) as 2^n 2^f, for rate x <= 0, and returns 2^n. Adding `shift` rounds to the
+// Writes e^(rate x) as power * 2^f, for rate x <= 0 and power = 2^n. Adding `shift` rounds to the
 // integer n, and leaves its biased exponent in the low bits. At EXP_FLOOR those are 0, so 2^n is 0.
-INLINE vec split_exponent(vec x, real rate, vec *f) {
-    vec log2e = splat((real)1.4426950408889634 * rate);
+// The exponentials take several vectors through each step together, because one alone is a long
+// chain of latencies.
+INLINE void split_exponent(int count, const vec x[], real rate, vec power[], vec f[]) {
+    vec log2e = splat((real)1.4426950408889634 * rate), floor = splat(EXP_FLOOR / rate);
     vec shift = splat((real)((real_bits)3 << (FRACTION_BITS - 1)) + EXPONENT_BIAS);
-    vec floor = splat(EXP_FLOOR / rate);
-    x = rate > 0 ? maximum(floor, x) : minimum(floor, x);
-    vec rounded = fmadd(x, log2e, shift);
-    *f = fmadd(x, log2e, shift - rounded);
-    return (vec)((bits)rounded << FRACTION_BITS);
+    UNROLLED(i, count) f[i] = in_order(rate > 0 ? maximum(floor, x[i]) : minimum(floor, x[i]));
+    UNROLLED(i, count) power[i] = in_order(fmadd(f[i], log2e, shift));
+    UNROLLED(i, count) f[i] = in_order(fmadd(f[i], log2e, shift - power[i]));
+    UNROLLED(i, count) power[i] = (vec)((bits)power[i] << FRACTION_BITS);
 }
 
 // e^x for x <= 0. Exactly 1 at 0, exactly 0 from EXP_FLOOR down, and NaN for NaN: that is why it
 // multiplies by 2^n, where adding n to the exponent bits could turn a NaN finite.
+INLINE void exp_neg_each(int count, vec x[]) {
+    vec f[CHAINS], power[CHAINS];
+    split_exponent(count, x, 1, power, f);
+    POLYNOMIAL(EXP_TERMS, count, f, x);
+    UNROLLED(i, count) x[i] = in_order(fmadd(x[i], f[i], splat(1)));
+    UNROLLED(i, count) x[i] *= power[i];
+}
+
 INLINE vec exp_neg(vec x) {
-    vec f, power = split_exponent(x, 1, &f);
-    return fmadd(POLYNOMIAL(EXP_TERMS, f), f, splat(1)) * power;
+    exp_neg_each(1, &x);
+    return x;
 }
 
 // tanh |x| = -t / (t + 2) with t = e^(-2 |x|) - 1, which keeps its relative accuracy near 0.
-INLINE vec tanh_vector(vec x) {
-    vec f, power = split_exponent(absolute(x), -2, &f);
-    vec t = fmadd(POLYNOMIAL(EXPM1_TERMS, f) * f, power, power - splat(1));
-    return (vec)((bits)absolute(t / (t + splat(2))) | (bits)sign_of(x));
+INLINE void tanh_each(int count, vec x[]) {
+    vec t[CHAINS], f[CHAINS], power[CHAINS];
+    UNROLLED(i, count) t[i] = absolute(x[i]);
+    split_exponent(count, t, -2, power, f);
+    POLYNOMIAL(EXPM1_TERMS, count, f, t);
+    UNROLLED(i, count) t[i] = in_order(fmadd(t[i] * f[i], power[i], power[i] - splat(1)));
+    UNROLLED(i, count) x[i] = (vec)((bits)absolute(t[i] / (t[i] + splat(2))) | (bits)sign_of(x[i]));
 }
 
 // x times the normal distribution function.
@@ -101,8 +115,34 @@ INLINE vec gelu(vec x) {
     static const real terms[] = {0.0997974837f, 0.0985168026f, 0.103746978f,
                                  0.0329267944f, 0.201760844f,  -0.205786916f,
                                  0.296125094f,  -0.152810938f, 0.0257238284f};
-    vec t = splat(4) / (absolute(x) + splat(4));
-    vec tail = exp_neg(x * x * splat(-0.5f)) * t * POLYNOMIAL(terms, t);
+    vec t = splat(4) / (absolute(x) + splat(4)), tail;
+    POLYNOMIAL(terms, 1, &t, &tail);
+    tail *= exp_neg(x * x * splat(-0.5f)) * t;
     return x * WHERE(x < splat(0), tail, splat(1) - tail);
 }
 #endif
+
+// Replaces `count` vectors of scores, `stride` apart, by e^(score - max). Returns their sum.
+INLINE vec exponentiate(real *at, ptrdiff_t stride, int count, vec max) {
+    vec sum = splat(0), x[CHAINS];
+    for (; count >= CHAINS; count -= CHAINS, at += CHAINS * stride) {
+        UNROLLED(i, CHAINS) x[i] = load(at + i * stride) - max;
+        exp_neg_each(CHAINS, x);
+        UNROLLED(i, CHAINS) store(at + i * stride, x[i]);
+        sum += (x[0] + x[1]) + (x[2] + x[3]);
+    }
+    for (; count; count--, at += stride) {
+        x[0] = exp_neg(load(at) - max);
+        store(at, x[0]), sum += x[0];
+    }
+    return sum;
+}
+
+// The lane-wise maximum of `max` and `count` vectors, `stride` apart.
+INLINE vec largest(const real *at, ptrdiff_t stride, int count, vec max) {
+    vec part[CHAINS] = {max, max, max, max};
+    for (; count >= CHAINS; count -= CHAINS, at += CHAINS * stride)
+        UNROLLED(i, CHAINS) part[i] = maximum(part[i], load(at + i * stride));
+    for (; count; count--, at += stride) part[0] = maximum(part[0], load(at));
+    return maximum(maximum(part[0], part[1]), maximum(part[2], part[3]));
+}

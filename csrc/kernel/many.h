@@ -14,39 +14,14 @@ static void start_many(workspace *w) {
     }
 }
 
-INLINE void weigh_vectors(int vectors, real *scores, int keys, real *row_max, real *row_sum,
-                          real *decay) {
-    vec max[SCORE_VECTORS], odd_max[SCORE_VECTORS], sum[SCORE_VECTORS];
-    UNROLLED(v, vectors) {
-        max[v] = load(row_max + v * LANES), sum[v] = splat(0);
-        odd_max[v] = load(scores + (keys - 1) * PANEL_ROWS + v * LANES);
-    }
-    for (int key = 0; key + 1 < keys; key += 2) {
-        UNROLLED(v, vectors) {
-            max[v] = maximum(max[v], load(scores + key * PANEL_ROWS + v * LANES));
-            odd_max[v] = maximum(odd_max[v], load(scores + (key + 1) * PANEL_ROWS + v * LANES));
-        }
-    }
-    UNROLLED(v, vectors) max[v] = maximum(max[v], odd_max[v]);
-    for (real *line = scores; line < scores + keys * PANEL_ROWS; line += PANEL_ROWS) {
-        UNROLLED(v, vectors) {
-            vec weight = exp_neg(load(line + v * LANES) - max[v]);
-            store(line + v * LANES, weight);
-            sum[v] += weight;
-        }
-    }
-    UNROLLED(v, vectors) {
-        vec factor = exp_neg(load(row_max + v * LANES) - max[v]);
-        store(row_sum + v * LANES, fmadd(load(row_sum + v * LANES), factor, sum[v]));
-        store(row_max + v * LANES, max[v]), store(decay + v * LANES, factor);
-    }
-}
-
 // Turns a panel's scores into weights, and finds the decay of what came before them.
 OUTLINE void weigh_panel(const tile *t, real *row_max, real *row_sum, real *decay) {
-    int vectors = padded(t->row_count) / LANES;
-    UNROLLED(i, SCORE_VECTORS)
-        if (vectors == i + 1) weigh_vectors(i + 1, t->scores, t->keys, row_max, row_sum, decay);
+    for (int r = 0; r < t->row_count; r += LANES) {
+        vec max = largest(t->scores + r, PANEL_ROWS, t->keys, load(row_max + r));
+        store(decay + r, exp_neg(load(row_max + r) - max)), store(row_max + r, max);
+        vec sum = exponentiate(t->scores + r, PANEL_ROWS, t->keys, max);
+        store(row_sum + r, fmadd(load(row_sum + r), load(decay + r), sum));
+    }
 }
 
 OUTLINE void multiply_values(const product *p, wish_list *wishes) {

@@ -24,14 +24,19 @@ typedef struct {
 enum { MOST_BLOCK_ROWS = 8, MOST_BLOCK_VECTORS = 8, PACE_DEPTH = 4 };
 typedef vec block_sums[MOST_BLOCK_ROWS][MOST_BLOCK_VECTORS];
 
-INLINE void multiply_step(form f, block_sums sums, const real *a, ptrdiff_t a_row, const char *b) {
+// Hides where a pointer came from. Otherwise the compiler computes every address of an unrolled
+// loop ahead of it, and runs out of registers.
+#define OPAQUE(pointer) __asm__("" : "+r"(pointer))
+
+INLINE void multiply_step(form f, block_sums sums, const real *const *a, ptrdiff_t at,
+                          const char *b) {
     vec column[MOST_BLOCK_VECTORS];
     UNROLLED(v, f.vectors) column[v] = load_as(f.b_type, b + v * LANES * fa_type_size(f.b_type));
     UNROLLED(r, f.rows) {
-        vec x = splat(a[r * a_row]);
+        vec x = splat(a[r][at]);
         UNROLLED(v, f.vectors)
-            sums[r][v] =
-                f.pairs ? fmadd_pairs(x, column[v], sums[r][v]) : fmadd(x, column[v], sums[r][v]);
+            sums[r][v] = f.pairs ? fmadd_pairs(x, column[v], sums[r][v])
+                                 : accumulate(x, column[v], sums[r][v]);
     }
 }
 
@@ -40,15 +45,21 @@ INLINE void multiply_block(form f, product p, int row, pacer *pace) {
     block_sums sums;
     UNROLLED(r, f.rows)
         UNROLLED(v, f.vectors) sums[r][v] = splat(0);
-    const real *a = p.a + row * p.a_row;
+    const real *a[MOST_BLOCK_ROWS];
+
+    UNROLLED(r, f.rows) a[r] = p.a + (row + r) * p.a_row;
     const char *b = p.b;
     int left = p.depth;
     for (; left >= PACE_DEPTH; left -= PACE_DEPTH) {
         if (pace) keep_pace(pace, PACE_DEPTH * f.vectors);
-        UNROLLED(i, PACE_DEPTH) multiply_step(f, sums, a + i * p.a_step, p.a_row, b + i * p.b_step);
-        a += PACE_DEPTH * p.a_step, b += PACE_DEPTH * p.b_step;
+        UNROLLED(i, PACE_DEPTH) multiply_step(f, sums, a, i * p.a_step, b + i * p.b_step);
+        b += PACE_DEPTH * p.b_step;
+        UNROLLED(r, f.rows) {
+            a[r] += PACE_DEPTH * p.a_step;
+            if (!__builtin_constant_p(p.a_row)) OPAQUE(a[r]);
+        }
     }
-    for (; left; left--, a += p.a_step, b += p.b_step) multiply_step(f, sums, a, p.a_row, b);
+    for (int i = 0; i < left; i++) multiply_step(f, sums, a, i * p.a_step, b + i * p.b_step);
 
     real *c = p.c + row * p.c_row;
     if (p.add) {

@@ -96,13 +96,23 @@ INLINE bool open_tile(tile *t, int64_t first, int64_t end) {
            load_bias(t);
 }
 
+INLINE void cap_lines(int count, tile t, ptrdiff_t at, real cap) {
+    vec x[CHAINS];
+    UNROLLED(i, count) x[i] = load(t.scores + at + i * t.stride) * splat(1 / cap);
+    tanh_each(count, x);
+    UNROLLED(i, count) {
+        if (t.cap_slopes) store(t.cap_slopes + at + i * t.stride, fmadd(-x[i], x[i], splat(1)));
+        store(t.scores + at + i * t.stride, x[i] * splat(cap));
+    }
+}
+
 INLINE void cap_scores(tile t, double softcap) {
     double most = sqrt(REAL_MAX);  // so that neither 1 / cap nor score / cap underflows
     real cap = (real)(softcap > most ? most : softcap < 1 / most ? 1 / most : softcap);
-    EACH_VECTOR(t) {
-        vec x = tanh_vector(load(t.scores + at) * splat(1 / cap));
-        if (t.cap_slopes) store(t.cap_slopes + at, fmadd(-x, x, splat(1)));
-        store(t.scores + at, x * splat(cap));
+    for (int lane = 0; lane < tile_lanes(t); lane += LANES) {
+        int line = 0;
+        for (; line + 2 <= tile_lines(t); line += 2) cap_lines(2, t, line * t.stride + lane, cap);
+        if (line < tile_lines(t)) cap_lines(1, t, line * t.stride + lane, cap);
     }
 }
 

@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #define VECTOR_BYTES 32
+#define STEERS_COMPILER
 #include "vector.h"
 
 #if FA_DOUBLE
@@ -15,6 +16,21 @@ INLINE vec fmadd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec maximum(vec a, vec b) { return _mm256_max_ps(a, b); }
 INLINE vec minimum(vec a, vec b) { return _mm256_min_ps(a, b); }
 #endif
+
+// Left to itself, GCC moves sums between registers, and loads operands twice.
+INLINE vec accumulate(vec a, vec b, vec sum) {
+#if FA_DOUBLE
+    __asm__("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#endif
+    return sum;
+}
+
+INLINE vec in_order(vec x) {
+    __asm__ volatile("" : "+x"(x));
+    return x;
+}
 
 INLINE void exchange(vec *a, vec *b, int bytes) {
     __m256 x = (__m256)*a, y = (__m256)*b;

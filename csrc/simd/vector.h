@@ -84,3 +84,11 @@ INLINE vec make_pairs(vec low, vec high);
 INLINE vec fmadd_pairs(vec a, vec b, vec c) { return (void)a, (void)b, (void)c, splat(NAN); }
 INLINE vec make_pairs(vec low, vec high) { return (void)low, (void)high, splat(NAN); }
 #endif
+
+// A target that is short of registers may define these two to steer the compiler.
+#ifndef STEERS_COMPILER
+// fmadd, for a sum that is to stay in its register.
+INLINE vec accumulate(vec a, vec b, vec sum) { return fmadd(a, b, sum); }
+// x, computed before the next value that passes through here.
+INLINE vec in_order(vec x) { return x; }
+#endif
