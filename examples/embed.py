@@ -88,7 +88,7 @@ class MiniLM:
         return encoding.tokens, np.stack(maps)
 
 
-def draw(model, sentence, path, heads=((0, 0), (1, 0), (2, 0))):
+def draw(model, sentence, path, heads=((0, 2), (2, 1), (5, 11))):
     """Save a picture of some (layer, head) pairs."""
     from fastattn.plot import attention_map
 
