@@ -113,11 +113,13 @@ class NonLocalBlock:
             With the shape of `x`.
         """
         x = self._as_input(x)
-        rows = np.moveaxis(x, 1, -1)
-        q, k, v = self._q(rows), self._pool(self._k(rows)), self._pool(self._v(rows))
-        mixed = attention(_one_head(q), _one_head(k), _one_head(v), scale=1, threads=threads)
-        update = self._out(mixed).reshape(rows.shape)
-        result: Floats = np.add(x, np.moveaxis(update, -1, 1), order="C")
+        mixed = attention(*self._project(x), scale=1, threads=threads)
+        # Transposed, so that the product is already channels-first and can become the result.
+        update: Floats = self._out.weight.T @ mixed[:, 0].swapaxes(1, 2)
+        if self._out.bias is not None:
+            update += self._out.bias[:, None]
+        result = update.reshape(x.shape)
+        result += x
         return result
 
     def weights_at(self, x: ArrayLike, position: Sequence[int]) -> Floats:
@@ -150,6 +152,11 @@ class NonLocalBlock:
         if self._subsample and 1 in x.shape[2:][-2:]:
             raise ValueError(f"x has shape {x.shape}, but each subsampled axis must have 2 or more")
         return x
+
+    def _project(self, x: Floats) -> tuple[Floats, Floats, Floats]:
+        rows = np.moveaxis(x, 1, -1)
+        q, k, v = self._q(rows), self._pool(self._k(rows)), self._pool(self._v(rows))
+        return _one_head(q), _one_head(k), _one_head(v)
 
     def _pool(self, x: Floats) -> Floats:
         """Subsample (batch, *positions, features), dropping an odd last row as PyTorch does."""
