@@ -1,5 +1,6 @@
 """fastattn.torch.attention and attention_varlen: values, gradients and errors."""
 
+import contextlib
 import doctest
 import itertools
 import subprocess
@@ -11,7 +12,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from torch.testing import assert_close  # noqa: E402
-from torch_support import kernel_calls, randn, torch_threads  # noqa: E402
+from torch_support import kernel_calls, randn, through_the_dispatcher, torch_threads  # noqa: E402
 
 import fastattn  # noqa: E402
 import fastattn.torch  # noqa: E402
@@ -33,12 +34,18 @@ OPTIONS = {
     "dropout": lambda: {"dropout": 0.3, "seed": 2**64 - 3},
     "numpy scalars": lambda: {"causal": np.True_, "q_offset": np.int32(1), "scale": np.float32(2)},
 }
-both_routes = pytest.mark.parametrize("grad", [False, True], ids=["direct", "operator"])
 
 
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["inference", "autograd", "operator"])
+def grad(request):
+    """Take each route to the kernels, and say whether the inputs are to need gradients."""
+    with through_the_dispatcher() if request.param == "operator" else contextlib.nullcontext():
+        yield request.param != "inference"
 
 
 def qkv(**how):
@@ -54,14 +61,12 @@ def expected(*tensors, **options):
     return tuple(torch.tensor(x, dtype=torch.float32) for x in results)
 
 
-@both_routes
 @pytest.mark.parametrize("name", OPTIONS)
 def test_options_match_the_reference(name, grad):
     tensors, options = qkv(grad=grad), OPTIONS[name]()
     assert_close(attention(*tensors, return_lse=True, **options), expected(*tensors, **options))
 
 
-@both_routes
 @pytest.mark.parametrize("layout", ["HLD", "LHD"])
 @pytest.mark.parametrize(
     "shapes",
@@ -89,7 +94,6 @@ def test_shapes_broadcast(shapes, layout, grad):
         assert gradients[2].sum().item() == pytest.approx(out.numel() * bool(tensors[2].numel()))
 
 
-@both_routes
 @pytest.mark.parametrize(
     ("q_type", "kv_type", "result"),
     [
@@ -114,7 +118,6 @@ def test_types_promote(q_type, kv_type, result, grad):
         assert_close(q.grad.double(), wide.grad, rtol=0, atol=8 * torch.finfo(q_type).eps)
 
 
-@both_routes
 def test_negated_views_keep_their_sign(grad):
     q, k, v = (torch.complex(x, x).conj().imag for x in qkv(grad=grad))
     bias = torch.randn(L, S, dtype=torch.complex64).conj().imag
@@ -127,7 +130,6 @@ def test_negated_views_keep_their_sign(grad):
         assert_close(given, torch.autograd.grad(out, v, d_out.resolve_neg()), rtol=0, atol=0)
 
 
-@both_routes
 def test_inputs_are_not_copied(grad):
     q, k, v = randn(1, 200, 3, 4, 64, grad=grad).permute(2, 0, 3, 1, 4)
     mask = torch.ones(200, dtype=torch.bool).expand(1, 4, 200, 200)
@@ -159,6 +161,16 @@ def test_one_gradient_alone(wanted):
         return inputs[wanted].grad
 
     assert_close(gradient([wanted]), gradient(range(5)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_gradients_that_have_no_memory():
+    q, k, v = qkv(grad=True)
+    out, d_outs = attention(q, k, v), randn(2, B, H, L, 3)
+    (zeros,) = torch.autograd.grad(out, v, torch._efficientzerotensor(out.shape), retain_graph=True)
+    assert not zeros.any()
+    each = [torch.autograd.grad(out, v, d_out, retain_graph=True)[0] for d_out in d_outs]
+    assert_close(torch.autograd.grad(out, v, d_outs, is_grads_batched=True)[0], torch.stack(each))
 
 
 def test_gradient_of_lse_alone():
@@ -236,7 +248,6 @@ def test_bits_on_pytorch_threads_are_those_of_the_pool():
             assert np.array_equal(attention(q, k, v, causal=True).numpy(), alone)
 
 
-@both_routes
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -247,6 +258,7 @@ def test_bits_on_pytorch_threads_are_those_of_the_pool():
         ("k", torch.zeros(3, HKV, S, 6)),
         ("k", torch.zeros(B, HKV, S, 6, device="meta")),
         ("k", torch.zeros(B, HKV, S, 6).to_sparse()),
+        ("q", torch.zeros(B, H, L, 6).to_sparse()),
         ("v", torch.zeros(B, HKV, S + 1, 3)),
         ("v", torch.zeros(B, HKV, S, 3, dtype=torch.complex64)),
         ("v", torch.zeros(B, HKV, S, 3, dtype=torch.float8_e5m2)),
@@ -275,6 +287,16 @@ def test_bits_on_pytorch_threads_are_those_of_the_pool():
 def test_bad_arguments_are_named(name, value, grad):
     arguments = {**dict(zip("qkv", qkv(grad=grad), strict=True)), name: value}
     with pytest.raises((TypeError, ValueError), match=rf"\b{name}\b"):
+        attention(**arguments)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+@pytest.mark.parametrize("name", ["q", "k", "bias"])
+def test_nested_tensors_are_named(name, layout, grad):
+    nested = torch.nested.nested_tensor([randn(L, H, 6), randn(3, H, 6)], layout=layout)
+    arguments = {**dict(zip("qkv", qkv(grad=grad), strict=True)), name: nested}
+    with pytest.raises(TypeError, match=f"{name} is nested"):
         attention(**arguments)
 
 

@@ -8,7 +8,8 @@ from torch.autograd import forward_ad  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
-from torch_support import kernel_calls, randn  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
+from torch_support import kernel_calls, randn, through_the_dispatcher  # noqa: E402
 
 from fastattn.torch import (  # noqa: E402
     _operator,
@@ -75,17 +76,26 @@ def test_opcheck_of_packed_backward():
     assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize(
-    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.models)]
-)
-def test_compiles_to_one_graph_for_every_length(backend):
-    compiled = torch.compile(three_calls, backend=backend, fullgraph=True, dynamic=True)
+def test_compiles_to_one_graph_for_every_length():
+    compiled = torch.compile(three_calls, backend="aot_eager", fullgraph=True, dynamic=True)
     for length, stance in [(7, "default"), (9, "fail_on_recompile")]:
         inputs = [x.detach().requires_grad_() for x in qkv(length)]
         with torch.compiler.set_stance(stance), kernel_calls("backward") as calls:
             ours = with_gradients(compiled, inputs)
         assert len(calls) == 3
         assert_close(ours, with_gradients(three_calls, inputs), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_inductor():
+    """Inductor asserts the strides of each result. This graph gives it no C++ to compile."""
+
+    def layer(q, k, v):
+        return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    inputs = [x.detach().requires_grad_() for x in qkv()]
+    results = [with_gradients(f, inputs) for f in (torch.compile(layer, fullgraph=True), layer)]
+    assert_close(*results, rtol=0, atol=0)
 
 
 def test_compiled_dropout_is_fresh_and_seeded():
@@ -167,6 +177,31 @@ def test_checkpointing_repeats_the_dropout(reentrant):
     assert_close(again, gradients(layer), rtol=0, atol=0)
 
 
+def test_only_an_observed_call_takes_the_dispatcher():
+    def run():
+        torch.manual_seed(0)
+        with torch.profiler.profile() as profile:
+            results = with_gradients(lambda *x: attention(*x, dropout=0.5), qkv(grad=True))
+        return results, {x.name for x in profile.events() if x.name.startswith("fastattn::")}
+
+    direct, operators = run()
+    assert not operators
+    with FlopCounterMode(display=False):
+        observed, operators = run()
+    assert operators == {"fastattn::attention", "fastattn::attention_backward"}
+    assert_close(direct, observed, rtol=0, atol=0)
+
+
+def test_a_checkpoint_may_change_route():
+    inputs = qkv(grad=True)
+    with through_the_dispatcher():
+        out = checkpoint(
+            lambda *x: attention(*x, dropout=0.5, seed=1), *inputs, use_reentrant=False
+        )
+    wanted = with_gradients(lambda *x: attention(*x, dropout=0.5, seed=1), inputs)[1]
+    assert_close(torch.autograd.grad(out.square().sum(), inputs), wanted, rtol=0, atol=0)
+
+
 def test_second_derivative_is_an_error():
     q, k, v = qkv(grad=True)
     (d_q,) = torch.autograd.grad(attention(q, k, v).sum(), q, create_graph=True)
@@ -185,5 +220,11 @@ def test_tangents_are_never_dropped():
 
 @pytest.mark.filterwarnings("ignore")
 def test_vmap():
-    inputs = qkv()
-    assert_close(torch.vmap(attention)(*inputs), attention(*inputs))
+    inputs = qkv(grad=True)
+    assert_close(with_gradients(torch.vmap(attention), inputs), with_gradients(attention, inputs))
+
+
+def test_functional_gradients_are_an_error():
+    q, k, v = qkv()
+    with pytest.raises(NotImplementedError, match="q requires a gradient inside"):
+        torch.func.grad(lambda q: attention(q, k, v).sum())(q)

@@ -67,6 +67,11 @@ def kernel_calls(name="forward"):
         yield calls
 
 
+def through_the_dispatcher():
+    """Return a mode that changes nothing, but has to see every call."""
+    return torch.overrides.BaseTorchFunctionMode()
+
+
 @contextlib.contextmanager
 def torch_threads(count):
     before = torch.get_num_threads()

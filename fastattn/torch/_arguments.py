@@ -28,7 +28,8 @@ def convert(given: Options) -> Options:
     options = {}
     for name, value in given.items():
         if value is not _DEFAULTS.get(name):
-            options[name] = _CONVERTERS.get(name, _tensor)(name, value)
+            converter: Callable[[str, Any], Any] = _CONVERTERS.get(name, _tensor)
+            options[name] = converter(name, value)
     if options.get("dropout") == 0:
         del options["dropout"]
     return options

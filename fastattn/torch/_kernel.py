@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .. import _core
 
@@ -26,18 +26,21 @@ def new_result(q: Tensor, k: Tensor, v: Tensor, options: Options, order: str) ->
     """
     if order == "like_q":
         return torch.empty_like(q)
-    q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
-    if len(q_shape) == len(k_shape) == len(v_shape) == 4 and q_shape[0] == k_shape[0] == v_shape[0]:
-        shape = q_shape[:3] + v_shape[3:]
-    else:
-        shape = _broadcast_result(q_shape, k_shape, v_shape, options)
-    dtype = q.dtype
-    if not dtype == k.dtype == v.dtype:
-        dtype = torch.float64 if torch.float64 in (dtype, k.dtype, v.dtype) else torch.float32
+    shape: tuple[int, ...] = q.shape
+    k_shape, v_shape = k.shape, v.shape
+    if not (
+        len(shape) == len(k_shape) == len(v_shape) == 4
+        and shape[0] == k_shape[0] == v_shape[0]
+        and shape[3] == v_shape[3]
+    ):
+        shape = _broadcast_result(shape, k_shape, v_shape, options)
+    if not q.dtype == k.dtype == v.dtype:
+        is_double = torch.float64 in (q.dtype, k.dtype, v.dtype)
+        q = q.new_empty((), dtype=torch.float64 if is_double else torch.float32)
     if order == "tokens_first" and len(shape) == 4:
         _, H, L, Dv = shape
-        return q.new_empty_strided(shape, (L * H * Dv, Dv, H * Dv, 1), dtype=dtype)
-    return q.new_empty(shape, dtype=dtype)
+        return q.new_empty_strided(shape, (L * H * Dv, Dv, H * Dv, 1))
+    return q.new_empty(shape)
 
 
 def _broadcast_result(

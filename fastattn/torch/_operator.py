@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _kernel
+from ._bypass import may_bypass
 from ._kernel import Options
 
 # The operators' arguments after q, k and v. The first two have gradients. The seed is a tensor
@@ -37,6 +38,7 @@ _SCALARS = {
     "threads": "int",
 }
 _NAMES = (*_TENSORS, *_SCALARS)
+_LAYOUT = _NAMES.index("layout")
 _INPUTS = ", ".join(
     ["Tensor q, Tensor k, Tensor v"]
     + [f"Tensor? {name}" for name in _TENSORS]
@@ -49,6 +51,13 @@ def call(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the result, the log-sum-exp and the row statistics, by way of the dispatcher."""
     return torch.ops.fastattn.attention.default(q, k, v, *flatten(options), order)  # type: ignore[no-any-return]
+
+
+def call_directly(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, order: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Do what `call` does, where `may_bypass` allows it, in a fraction of the time."""
+    return _Direct.apply(q, k, v, *flatten(options), order)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def flatten(options: Options) -> list[Any]:
@@ -78,8 +87,7 @@ def _unflatten(arguments: Sequence[Any]) -> Options:
 
 
 def _new_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *arguments, order = rest
-    out = _kernel.new_result(q, k, v, dict(zip(_NAMES, arguments, strict=True)), order)
+    out = _kernel.new_result(q, k, v, {"layout": rest[_LAYOUT]}, rest[-1])
     return out, _kernel.new_sums(out), _kernel.new_sums(out, 2)
 
 
@@ -89,21 +97,16 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tenso
     return results
 
 
-def _new_gradients(*inputs: Any) -> list[Tensor]:
-    return [torch.empty_like(x) for x, wanted in zip(inputs, inputs[-1], strict=False) if wanted]
+def _new_gradients(*inputs: Any) -> tuple[Tensor | None, ...]:
+    pairs = zip(inputs, inputs[-1], strict=False)
+    return tuple(torch.empty_like(x) if is_wanted else None for x, is_wanted in pairs)
 
 
-def _backward(*inputs: Any) -> list[Tensor]:
-    q, k, v, *arguments, out, stats, d_out, d_lse, wanted = inputs
+def _backward(*inputs: Any) -> tuple[Tensor | None, ...]:
+    q, k, v, *arguments, out, stats, d_out, d_lse, _ = inputs
     gradients = _new_gradients(*inputs)
-    options = _unflatten(arguments)
-    _kernel.backward(q, k, v, options, out, stats, d_out, d_lse, _spread(gradients, wanted))
+    _kernel.backward(q, k, v, _unflatten(arguments), out, stats, d_out, d_lse, gradients)
     return gradients
-
-
-def _spread(gradients: list[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
-    remaining = iter(gradients)
-    return [next(remaining) if is_wanted else None for is_wanted in wanted]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor, Tensor]) -> None:
@@ -121,11 +124,26 @@ def _differentiate(
     *tensors, out, stats = ctx.saved_tensors
     if d_out is None:
         d_out = out.new_zeros(()).expand_as(out)
-    wanted = ctx.needs_input_grad[:5]
-    gradients = torch.ops.fastattn.attention_backward.default(
-        *tensors, *ctx.scalars, out, stats, d_out, d_lse, wanted
-    )
-    return (*_spread(gradients, wanted), *[None] * len(ctx.needs_input_grad[5:]))
+    needs = ctx.needs_input_grad
+    # With gradients enabled, the operator records the node that refuses a second derivative.
+    direct = not torch.is_grad_enabled() and may_bypass((*tensors, out, stats, d_out, d_lse))
+    # Batched gradients arrive in wrappers, which have no storage.
+    direct = direct and all(x is None or torch._C._has_storage(x) for x in (d_out, d_lse))
+    backward: Any = _backward if direct else torch.ops.fastattn.attention_backward.default
+    gradients = backward(*tensors, *ctx.scalars, out, stats, d_out, d_lse, needs[:5])
+    return (*gradients, *[None] * len(needs[5:]))
+
+
+class _Direct(torch.autograd.Function):
+    """Saves what the operator saves, so that a checkpoint may repeat a call by either route."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        results = _forward(*inputs)
+        _save(ctx, inputs, results)
+        return results
+
+    backward = staticmethod(_differentiate)
 
 
 def _differentiate_again(ctx: Any, *gradients: Any) -> None:
@@ -154,7 +172,7 @@ torch.library.register_autograd(
 torch.library.define(
     "fastattn::attention_backward",
     f"({_INPUTS}, Tensor out, Tensor stats, Tensor d_out, Tensor? d_lse, bool[] wanted)"
-    " -> Tensor[]",
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     lib=_LIBRARY,
     tags=_TAGS,
 )

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from ._dispatch import PLAIN_TYPES, attend, autocast, is_transformed
+from ._bypass import PLAIN_TYPES, is_transformed
+from ._dispatch import attend, autocast
 from ._kernel import FLOATS, Options
 
 
@@ -83,7 +84,7 @@ def scaled_dot_product_attention(
             options["scale"] = float(scale)
         if dropout_p:
             options["dropout"] = dropout_p
-        result = _serve(options, enable_gqa, *tensors)
+        result: Tensor | None = _serve(options, enable_gqa, *tensors)
         if result is not None:
             return result
 
@@ -93,7 +94,7 @@ def scaled_dot_product_attention(
     # to this one, and PyTorch's would read its uninitialised storage.
     in_place: Any = torch.nn.functional.scaled_dot_product_attention
     if in_place is scaled_dot_product_attention and has_torch_function(tensors):
-        return handle_torch_function(in_place, tensors, *arguments, **keywords)  # type: ignore[no-any-return]
+        return handle_torch_function(in_place, tensors, *arguments, **keywords)
     return torch._C._nn.scaled_dot_product_attention(*arguments, **keywords)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from transformers.utils import output_capturing
 
 from ..torch._dispatch import attend
@@ -68,7 +69,7 @@ def attention(
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if scaling is not None:
-        options["scale"] = _number("scaling", scaling)
+        options["scale"] = scaling if type(scaling) is float else _number("scaling", scaling)
     if softcap is not None:
         options["softcap"] = _number("softcap", softcap)
     if s_aux is not None:
@@ -122,7 +123,7 @@ def _from_flags(causal: bool, window: int | None) -> Options:
 def _weights_are_collected(module: torch.nn.Module) -> bool:
     """Some models, such as GPT-2, keep `output_attentions` from their layers and use hooks."""
     # The compiler cannot trace the look-up, but the hook that it serves makes the same one.
-    if torch.compiler.is_compiling() and not module._forward_hooks:
+    if is_dynamo_compiling() and not module._forward_hooks:
         return False
     collected = output_capturing._active_collector.get()  # type: ignore[no-untyped-call]
     return bool(collected) and any(name.endswith("attentions") for name in collected)

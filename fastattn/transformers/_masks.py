@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
 
 from ..torch._kernel import Options
 
 #: By configuration class: whether its models declare that they can read the masks of "sdpa".
 SUPPORTS_SDPA: dict[type, bool] = {}
+_CPU = torch.device("cpu")
 
 
 class LazyMask(Tensor):
@@ -32,8 +32,8 @@ class LazyMask(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: Any, shape: tuple[int, ...], dtype: torch.dtype, options: Options) -> Any:
-        mask: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+    def __new__(cls: Any, shape: tuple[int, ...], dtype: torch.dtype, options: Options) -> LazyMask:
+        mask: LazyMask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
         mask.options, mask.given_out = options, []
         return mask
 
@@ -96,7 +96,8 @@ def create_mask(
     **kwargs: Any,
 ) -> Tensor | None:
     """Make the mask for one forward pass, in the calling convention of `AttentionMaskInterface`."""
-    given: Any = (batch_size, q_length, kv_length, q_offset, kv_offset, mask_function)
+    sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+    given: Any = (*sizes, mask_function, attention_mask)
     as_sdpa = SUPPORTS_SDPA.get(type(kwargs.get("config")), False)
     # Without a mask the layer's own flags decide, which "eager" never reads. They are trusted only
     # where "sdpa" relies on them too, and it never reads their window.
@@ -104,13 +105,19 @@ def create_mask(
     skip_full = kwargs.pop("allow_is_bidirectional_skip", False)
     skip_full = skip_full and as_sdpa and mask_function is masking_utils.bidirectional_mask_function
     kwargs.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=skip_full)
-    if is_tracing(attention_mask) or str(kwargs.get("device", "cpu")) != "cpu":
+    # Tracers cannot follow a LazyMask, nor a branch on the padding's values.
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or (attention_mask is not None and type(attention_mask) is not Tensor)
+        or kwargs.get("device", _CPU) not in (_CPU, "cpu")
+    ):
         dense = masking_utils.sdpa_mask if as_sdpa else masking_utils.eager_mask
-        return dense(*given, attention_mask, **kwargs)
+        return dense(*given, **kwargs)
 
     options = _band(mask_function, kwargs.get("local_size"))
     if options is None or not _is_simple(q_offset, kv_offset, attention_mask):
-        mask = masking_utils.sdpa_mask(*given, attention_mask, **kwargs)
+        mask = masking_utils.sdpa_mask(*given, **kwargs)
         if mask is None:
             return None
         return LazyMask(mask.shape, kwargs.get("dtype", torch.float32), {"mask": mask})
@@ -127,8 +134,10 @@ def create_mask(
         if options:
             options["q_offset"] = offset
     if attention_mask is not None:
-        padded: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, first_key)
-        keys = padded[:, first_key : first_key + kv_length]
+        keys: Any = attention_mask
+        if first_key or keys.shape[1] != kv_length:
+            keys = masking_utils.prepare_padding_mask(keys, kv_length, first_key)
+            keys = keys[:, first_key : first_key + kv_length]
         if not keys.all():
             options["key_mask"] = keys[:batch_size]
     if not options and (skip_full or (q_length == 1 and as_sdpa and may_skip)):
@@ -138,8 +147,9 @@ def create_mask(
 
 
 def _is_simple(q_offset: int | Tensor, kv_offset: int | Tensor, padding: Tensor | None) -> bool:
-    if any(isinstance(x, Tensor) and x.numel() != 1 for x in (q_offset, kv_offset)):
-        return False
+    for offset in (q_offset, kv_offset):
+        if isinstance(offset, Tensor) and offset.numel() != 1:
+            return False
     return padding is None or (padding.ndim == 2 and padding.dtype == torch.bool)
 
 

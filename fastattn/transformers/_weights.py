@@ -47,5 +47,5 @@ def _weights(q: Tensor, k: Tensor, options: Options) -> Tensor:
 
 def _grouped_product(rows: Tensor, shared: Tensor) -> Tensor:
     """Multiply each head of `rows` by its group's head of `shared`."""
-    grouped = rows.unflatten(-3, (shared.shape[-3], -1))
+    grouped = torch.unflatten(rows, -3, (shared.shape[-3], -1))
     return (grouped @ shared.unsqueeze(-3)).flatten(-4, -3)
