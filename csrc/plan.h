@@ -10,7 +10,7 @@
 #include "sequence.h"
 
 // The few-query kernel's limits. Its keys lie across the lanes of a score tile.
-enum { FA_FEW_ROWS = 16, FA_FEW_KEYS = 64 };
+enum { FA_FEW_ROWS = 16, FA_FEW_KEYS = 128 };
 
 typedef struct {
     int64_t sequence;  // when sequences are packed

@@ -35,23 +35,23 @@ typedef struct {
 } dot_problem;
 
 INLINE void dot_group(fa_type type, int rows, dot_problem d, pacer *pace) {
-    const int keys = 8 / rows;
+    const int keys = 2;  // more at once would be read less nearly in order, which memory rewards
     vec partial[4][KEY_GROUP];
     for (int first = 0; first < KEY_GROUP; first += keys) {
-        vec sums[4][8];
+        vec sums[4][2];
         UNROLLED(r, rows)
             UNROLLED(j, keys) sums[r][j] = splat(0);
         const char *key = d.keys + first * d.key_stride;
-        for (int start = 0; start < d.features; start += rows * LANES) {
+        for (int start = 0; start < d.features; start += 8 / keys * LANES) {
             keep_pace(pace, 8);
-            UNROLLED(step, rows) {
+            UNROLLED(step, 8 / keys) {
                 int c = start + step * LANES;
                 if (c >= d.features) continue;
+                vec q[4];
+                UNROLLED(r, rows) q[r] = load(d.queries + (ptrdiff_t)r * d.features + c);
                 UNROLLED(j, keys) {
                     vec x = load_as(type, key + j * d.key_stride + c * fa_type_size(type));
-                    UNROLLED(r, rows)
-                        sums[r][j] =
-                            fmadd(x, load(d.queries + (ptrdiff_t)r * d.features + c), sums[r][j]);
+                    UNROLLED(r, rows) sums[r][j] = accumulate(x, q[r], sums[r][j]);
                 }
             }
         }

@@ -5,14 +5,15 @@ static size_t lay_out_forward(workspace *w, const fa_plan *plan, char *scratch) 
     arena a = {scratch, 0};
     int64_t panels = fa_blocks(fa_max(plan->most_rows, FA_FEW_ROWS + 1), PANEL_ROWS);
     int64_t tile_size = fa_max(TILE_KEYS * PANEL_ROWS, FA_FEW_ROWS * FA_FEW_KEYS);
+    int keys = (int)fa_max(TILE_KEYS, FA_FEW_KEYS);
     w->rows = TAKE(&a, fa_row, plan->most_rows);
     w->bands = TAKE(&a, fa_band, panels);
     w->started = TAKE(&a, bool, panels);
     w->scores = TAKE(&a, real, tile_size);
     w->queries = TAKE(&a, real, panels * panel_size(p->features));
     w->states[0] = take(&a, state_bytes(p, plan->most_rows));
-    w->values = TAKE(&a, real, blocks_size(TILE_KEYS, p->value_features));
-    w->keys = TAKE(&a, real, TILE_KEYS * padded(p->features));
+    w->values = TAKE(&a, real, blocks_size(keys, p->value_features));
+    w->keys = TAKE(&a, real, keys * padded(p->features));
     w->bias = TAKE(&a, real, tile_size), w->spare = TAKE(&a, real, tile_size);
     w->line = TAKE(&a, real, padded(p->value_features));
     w->states[1] = take(&a, plan->chunked ? state_bytes(p, plan->most_rows) : 0);

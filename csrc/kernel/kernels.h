@@ -20,7 +20,7 @@
 #include "backward.h"
 #include "elementwise.h"
 
-_Static_assert(TILE_KEYS % LANES == 0 && (int)TILE_KEYS >= FA_FEW_KEYS, "forward tile");
+_Static_assert(TILE_KEYS % LANES == 0, "forward tile");
 _Static_assert(BACKWARD_ROWS % PANEL_ROWS == 0 && BACKWARD_KEYS % 2 == 0, "backward tile");
 _Static_assert((int)HANDOVER_ROWS <= FA_FEW_ROWS, "few-query rows");
 

@@ -61,25 +61,47 @@ INLINE void fetch_some(wish_list *list) {
     }
 }
 
-// For the few-query kernel, which waits on memory: the next keys and values as two steady streams.
-// Each step earns credit, and a row of either is fetched whenever its share has been earned.
+// For the few-query kernel, which waits on memory. It fetches the next keys and values line by line
+// at an even pace, since a CPU drops requests that come in bursts. It fetches STRANDS parts of each
+// side by side, since the hardware prefetcher then keeps more lines in flight; three parts do not
+// lie a power of two apart.
+enum { STRANDS = 3, LINE_PRICE = 1 << 12 };
+
 typedef struct {
-    region streams[2];
-    int rates[2], credits[2];
+    uintptr_t at, row_end;
+    ptrdiff_t strand, stride, row_bytes;
+} stream;
+
+typedef struct {
+    stream streams[2];
+    int rate, credit;
 } pacer;
 
-enum { ROW_PRICE = 1 << 12 };
+INLINE stream stream_of(region r, int64_t *lines) {
+    int64_t rows = fa_blocks(r.rows, STRANDS), bytes = fa_round_up(r.bytes, CACHE_LINE);
+    *lines = fa_max(*lines, rows * bytes / CACHE_LINE);
+    ptrdiff_t strand = rows * r.stride;
+    if (r.stride == bytes) bytes = PTRDIFF_MAX;
+    return (stream){r.row, r.row + (uintptr_t)bytes, strand, r.stride, bytes};
+}
 
+// Spreads both regions over `steps`.
 INLINE pacer make_pacer(region keys, region values, int64_t steps) {
-    return (pacer){{keys, values},
-                   {(int)fa_blocks((int64_t)keys.rows * ROW_PRICE, steps),
-                    (int)fa_blocks((int64_t)values.rows * ROW_PRICE, steps)},
-                   {0, ROW_PRICE / 2}};
+    int64_t lines = 0;
+    pacer p = {.streams[0] = stream_of(keys, &lines)};
+    p.streams[1] = stream_of(values, &lines);
+    p.rate = (int)fa_blocks(lines * LINE_PRICE, steps);
+    return p;
 }
 
 INLINE void keep_pace(pacer *p, int steps) {
-    UNROLLED(i, 2) {
-        p->credits[i] += steps * p->rates[i];
-        for (; p->credits[i] >= ROW_PRICE; p->credits[i] -= ROW_PRICE) fetch_row(&p->streams[i]);
+    for (p->credit += steps * p->rate; p->credit >= LINE_PRICE; p->credit -= LINE_PRICE) {
+        UNROLLED(i, 2) {
+            stream *s = &p->streams[i];
+            UNROLLED(j, STRANDS)
+                __builtin_prefetch((const void *)(s->at + (uintptr_t)(j * s->strand)), 0, 2);
+            if (__builtin_expect((s->at += CACHE_LINE) != s->row_end, 1)) continue;
+            s->row_end += (uintptr_t)s->stride, s->at = s->row_end - (uintptr_t)s->row_bytes;
+        }
     }
 }

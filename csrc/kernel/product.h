@@ -51,8 +51,11 @@ INLINE void multiply_block(form f, product p, int row, pacer *pace) {
     const char *b = p.b;
     int left = p.depth;
     for (; left >= PACE_DEPTH; left -= PACE_DEPTH) {
-        if (pace) keep_pace(pace, PACE_DEPTH * f.vectors);
-        UNROLLED(i, PACE_DEPTH) multiply_step(f, sums, a, i * p.a_step, b + i * p.b_step);
+        UNROLLED(i, PACE_DEPTH) {
+            int every = f.vectors < 2 ? 4 : MOST_BLOCK_VECTORS / f.vectors;
+            if (pace && i % every == 0) keep_pace(pace, every * f.vectors);
+            multiply_step(f, sums, a, i * p.a_step, b + i * p.b_step);
+        }
         b += PACE_DEPTH * p.b_step;
         UNROLLED(r, f.rows) {
             a[r] += PACE_DEPTH * p.a_step;
