@@ -1,5 +1,6 @@
 """Inputs and comparisons shared by the tests of the NumPy API."""
 
+import itertools
 import tracemalloc
 
 import ml_dtypes
@@ -19,6 +20,11 @@ PATHS = {"many": (37, 150), "few": (2, 150), "split": (2, 1100), "many split": (
 every_type = pytest.mark.parametrize("dtype", TYPES, ids=str)
 every_path = pytest.mark.parametrize("path", PATHS)
 two_paths = pytest.mark.parametrize("path", ["many", "few"])
+
+
+def every_pair(names):
+    pairs = list(itertools.combinations_with_replacement(names, 2))
+    return pytest.mark.parametrize("pair", pairs, ids="+".join)
 
 
 def normal(*shape, dtype=F32, seed=0):

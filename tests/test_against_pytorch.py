@@ -109,7 +109,7 @@ def test_flex_attention_counts_queries_from_zero():
 def test_the_masks_of_the_multi_head_module_mean_hide():
     module = torch.nn.MultiheadAttention(8, 1, bias=False, batch_first=True, dtype=torch.float64)
     with torch.no_grad():
-        module.in_proj_weight.copy_(torch.eye(8).repeat(2, 1))
+        module.in_proj_weight.copy_(torch.eye(8).repeat(3, 1))
         module.out_proj.weight.copy_(torch.eye(8))
     x, hide, padding = normal(2, 9, 8, dtype=F64), normal(9, 9) > 1, normal(2, 9) > 1
     want, _ = module(*[tensor(x)] * 3, attn_mask=tensor(hide), key_padding_mask=tensor(padding))

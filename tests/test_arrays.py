@@ -40,9 +40,9 @@ def test_any_strides(view, path, dtype):
 @every_type
 @two_paths
 @pytest.mark.parametrize("axis", range(4))
-def test_zero_strides(axis, path, dtype):
-    arrays = inputs(path, dtype, Hkv=2, D=9)
-    check(*(np.broadcast_to(x.take([0], axis), x.shape) for x in arrays), causal=True)
+def test_zero_strides(axis, path, dtype, target):
+    arrays = [np.broadcast_to(x.take([0], axis), x.shape) for x in inputs(path, dtype, Hkv=2, D=9)]
+    assert_same(everything(*arrays, causal=True), everything(*map(np.copy, arrays), causal=True))
 
 
 @every_type

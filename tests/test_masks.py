@@ -1,5 +1,7 @@
 """Hard cases of visibility: empty rows, hidden poison, and masks of every shape."""
 
+import math
+
 import numpy as np
 import pytest
 from oracle import Dense, eps, sums_type
@@ -112,7 +114,8 @@ def test_a_huge_finite_bias_hides_nothing(huge, path, dtype, target):
     d_out = d_out.astype(F64)
     error = 4 * eps(sums_type(dtype)) * np.abs(d_out).sum(axis=(1, 2))
     error += eps(dtype) / 2 * np.abs(dv).sum(axis=(1, 2))
-    assert_within(dv.sum(axis=(1, 2)), d_out.sum(axis=(1, 2)), error)
+    exact = np.apply_along_axis(math.fsum, 1, dv[:, 0])
+    assert_within(exact, d_out.sum(axis=(1, 2)), error)
 
 
 def hidden_from_all(how, L, S):

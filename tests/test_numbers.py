@@ -183,10 +183,12 @@ def test_the_sink_counts_once_in_a_split_cache(L, dtype, target):
 @pytest.mark.parametrize("L", [1, 32])
 def test_the_exponential_is_accurate_over_its_whole_range(L, dtype, target):
     """With scores of 0 and x, and values of 0 and 1, the result is the logistic function."""
-    x = np.linspace(-70 if dtype == F32 else -670, 0, 8192, dtype=dtype).reshape(-1, 1, L, 1)
+    x = -np.geomspace(1e-3, 70 if dtype == F32 else 670, 8192, dtype=dtype).reshape(-1, 1, L, 1)
     pair = np.array([[0], [1]], dtype)
     want = np.exp(x.astype(F64)) / (1 + np.exp(x.astype(F64)))
-    assert_within(fastattn.attention(x, pair, pair, scale=1), want, 3 * eps(dtype) * want)
+    # Beside its own 3 eps, it may round x * log2(e): that moves x by a unit in the last place.
+    error = (3 + np.abs(x)) * eps(dtype) * want
+    assert_within(fastattn.attention(x, pair, pair, scale=1), want, error)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)

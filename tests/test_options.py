@@ -15,6 +15,7 @@ from support import (
     assert_same,
     check,
     check_forward,
+    every_pair,
     every_path,
     every_type,
     everything,
@@ -37,7 +38,7 @@ def test_worked_example(target):
 
 
 @every_type
-@pytest.mark.parametrize("pair", itertools.combinations_with_replacement(OPTIONS, 2), ids="+".join)
+@every_pair(OPTIONS)
 def test_every_pair(pair, dtype):
     for path in ("many", "few"):
         q, k, v = inputs(path, dtype)

@@ -62,6 +62,7 @@ def endless(kind, threads):
         "one query": (fastattn.attention, (x[:1], *[ones(2**34, 16)] * 2), {}),
         "dense mask": (fastattn.attention, (ones(2, *x.shape), x, x), {"mask": mask}),
         "weights": (fastattn.attention_weights, (wide, wide), {}),
+        "additive": (fastattn.additive_attention, (x, keys, keys, x[0]), {}),
         "packed": (fastattn.attention_varlen, (*[x[:, None]] * 3, [0, 5, len(x)]), {}),
     }[kind]
     return lambda: function(*arguments, threads=threads, **options)
@@ -181,7 +182,8 @@ def test_ctrl_c(threads):
         pressed.append(time.process_time())
         os.kill(os.getpid(), signal.SIGINT)
 
-    for kind in ["many", "few", "one query", "dense mask", "weights", "packed", "backward"]:
+    kinds = ["many", "few", "one query", "dense mask", "weights", "additive", "packed", "backward"]
+    for kind in kinds:
         call, finger = endless(kind, threads), threading.Thread(target=press_soon)
         with pytest.raises(KeyboardInterrupt):
             finger.start()

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import types
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from children import linux_only, python, run
 from support import assert_same, inputs
 
 import fastattn
-from fastattn import _core
+from fastattn import _core, _machine
 
 THREADS = "import fastattn; print(fastattn.get_num_threads())"
 
@@ -95,6 +96,35 @@ def test_a_bad_thread_variable(value):
 def test_the_default_follows_affinity_and_ignores_a_broken_openmp_variable():
     pin = "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))}); "
     assert run(pin + THREADS, OMP_NUM_THREADS="many") == "1"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "want"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "1000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/", {"cpu.max": "100000 0"}, None),
+        ("0::/a/b", {"a/b/cpu.max": "800000 100000", "a/cpu.max": "300000 100000"}, 3),
+        ("0::/not/mounted/here", {"cpu.max": "400000 100000"}, 4),
+        ("2:cpu:/a", {"cpu/a/cpu.cfs_quota_us": "500", "cpu/a/cpu.cfs_period_us": "100"}, 5),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, None),
+        ("3:cpuset:/", {"cpu.max": "100000 100000"}, None),
+        (None, {}, None),
+    ],
+)
+def test_cgroup_quotas(membership, files, want, tmp_path):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": membership}).items():
+        if text:
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text + "\n")
+    assert _machine.cpu_quota(tmp_path) == (want or sys.maxsize)
+
+
+def test_the_default_follows_the_quota():
+    code = "from fastattn import _machine; _machine.cpu_quota = lambda: 1; "
+    assert run(code + THREADS) == "1"
 
 
 def test_the_isa_variable_picks_the_kernels(target):

@@ -1,7 +1,5 @@
 """Packed batches equal one call for each sequence."""
 
-import itertools
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,6 +11,7 @@ from support import (
     assert_same,
     assert_within,
     each_target,
+    every_pair,
     every_type,
     normal,
 )
@@ -61,7 +60,7 @@ def check_packed(q, k, v, q_lengths, k_lengths, per_sequence=None, **options):
             assert_within(lse[rows], want_lse, dense.lse_error, f"lse {b} on {target}")
 
 
-@pytest.mark.parametrize("pair", itertools.combinations_with_replacement(CHOICES, 2), ids="+".join)
+@every_pair(CHOICES)
 def test_every_pair_of_options(pair):
     lengths = [0, 40, 1, 0, 3, 9, 5, 0], [0, 70, 140, 6, 3, 2, 0, 0]
     check_packed(*packed(*lengths), *lengths, **{name: CHOICES[name] for name in pair})

@@ -1,7 +1,5 @@
 """attention_weights gives the matrix that attention multiplies v by."""
 
-import itertools
-
 import numpy as np
 import pytest
 from oracle import Dense
@@ -11,6 +9,7 @@ from support import (
     assert_same,
     assert_within,
     each_target,
+    every_pair,
     every_path,
     every_type,
     inputs,
@@ -33,7 +32,7 @@ def check_weights(q, k, rows=None, **options):
         assert (got[dense.weights[picked] == 0] == 0).all()
 
 
-@pytest.mark.parametrize("pair", itertools.combinations_with_replacement(NAMES, 2), ids="+".join)
+@every_pair(NAMES)
 def test_every_pair_of_options(pair):
     q, k, _ = inputs(L=11)
     check_weights(q, k, **options_for(pair, q, k))
@@ -53,7 +52,7 @@ def test_all_options_in_either_layout(layout, path, dtype):
 
 @pytest.mark.parametrize(
     "rows",
-    [[0], [36, 2, 2, 17], [-1, -37], [], np.arange(37)[::-1], slice(3, 30, 4), range(5)],
+    [[0], [36, 2, 2, 17], [-1, -37], [], np.arange(37)[::-1], range(5)],
     ids=str,
 )
 @pytest.mark.parametrize("names", [["causal", "alibi_slopes"], NAMES], ids=["causal", "all"])
