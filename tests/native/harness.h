@@ -1,0 +1,87 @@
+// What the parts of the self-test share. All state belongs to the calling thread.
+#ifndef HARNESS_H
+#define HARNESS_H
+
+#include "fastattn.h"
+
+// Starts a test. The seed fixes every random choice, and fail() prints it.
+void begin_test(const char *name, uint64_t seed);
+// Frees the test's memory.
+void end_test(void);
+void *test_memory(size_t bytes);  // zeroed
+_Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+void seed_random(uint64_t seed);
+uint64_t split_mix(uint64_t z);
+uint64_t random_bits(void);
+int64_t between(int64_t low, int64_t high);  // both included
+double uniform(double low, double high);
+bool one_in(int n);
+fa_type any_float_type(void);
+
+size_t size_of(fa_type type);
+double epsilon_of(fa_type type);
+double round_to(fa_type type, double x);
+double get(fa_type type, const char *from);
+void put(fa_type type, char *to, double x);
+
+// An array's sizes. `entry` numbers the batch entries in C order.
+typedef struct {
+    fa_batch batch;
+    int64_t heads, rows, columns;
+} shape;
+
+int64_t entries_of(const fa_batch *batch);
+char *element(const fa_array *array, const fa_batch *batch, int64_t entry, int64_t head,
+              int64_t row, int64_t column);
+
+#define EACH_ELEMENT(s)                                              \
+    for (int64_t entry = 0; entry < entries_of(&(s).batch); entry++) \
+        for (int64_t head = 0; head < (s).heads; head++)             \
+            for (int64_t row = 0; row < (s).rows; row++)             \
+                for (int64_t column = 0; column < (s).columns; column++)
+
+// An array with a random order of axes, random gaps, reversals and misalignment, in a heap block
+// that ends with its last element. Axes of size 1 are broadcast. Every byte starts as 0xff: a NaN.
+fa_array new_array(fa_type type, shape s);
+fa_array new_dense_array(fa_type type, shape s);
+void fill(fa_array *array, shape s, double low, double high);
+
+// An array that the core writes. `adds` makes it start as zeros.
+fa_array as_result(const char *name, fa_array array, shape s, bool adds);
+// Adds `value` to what an element must hold, and `error` to how far off it may be, besides the
+// rounding to its own type.
+void expect(const fa_array *result, char *at, double value, double error);
+
+// Calls the core on one thread, on several, and with each of its allocations failing in turn.
+// Afterwards the results made since the last call are checked: they are as expected, the same to
+// the bit on any number of threads, and no byte between their elements has changed.
+void run_and_check(fa_status (*call)(const void *), const void *problem, fa_runner *runner);
+
+// Calls the core once, and checks its status and that it frees all that it allocates.
+void run_once(fa_status (*call)(const void *), const void *problem, fa_status wanted);
+
+// The largest error that this thread has seen, as a fraction of what was allowed.
+double worst_error(void);
+
+// problems.c
+fa_problem random_problem(fa_type arithmetic);
+void add_results(fa_problem *p, bool for_backward);
+void add_gradients(fa_problem *p);
+
+// reference.c
+typedef struct {
+    int64_t entry, first_query, first_key, queries, keys, offset;
+} sequence;
+
+sequence sequence_of(const fa_problem *p, int64_t entry);
+bool is_visible(const fa_problem *p, const sequence *s, int64_t head, int64_t query, int64_t key);
+// `weight_error` is the relative rounding error of a weight as it multiplies a value.
+void expect_forward(const fa_problem *p, double weight_error);
+void expect_backward(const fa_problem *p);
+
+// elementwise.c
+void test_copy(fa_type arithmetic);
+void test_layer_pass(fa_type type);
+
+#endif

@@ -1,0 +1,236 @@
+// Random attention problems, with the combinations of options that the Python API can ask for.
+#include <math.h>
+
+#include "harness.h"
+
+// In multiply-adds: enough for several threads, and little enough for an emulator.
+enum { MOST_WORK = 5000000 };
+
+static int64_t feature_count(void) {
+    return one_in(12) ? between(129, 300) : one_in(2) ? between(1, 70) : 8 * between(1, 12);
+}
+
+static void choose_sizes(fa_problem *p, bool additive) {
+    p->batch.axes = (int)between(0, 2);
+    for (int axis = 0; axis < p->batch.axes; axis++) p->batch.sizes[axis] = between(1, 3);
+    p->kv_heads = additive ? 1 : between(1, 3);
+    p->heads = p->kv_heads * (additive || one_in(2) ? 1 : between(2, 5));
+    p->features = feature_count();
+    p->value_features = one_in(2) ? p->features : feature_count();
+    static const int64_t ranges[][4] = {
+        {1, 20, 0, 40},        // edges everywhere
+        {1, 4, 1, 300},        // few queries
+        {1, 3, 500, 3000},     // few queries, whose keys are cut into chunks
+        {17, 70, 1600, 4500},  // many queries, likewise
+        {10, 150, 10, 300},    // a few tiles
+        {100, 700, 100, 500},  // several pieces
+    };
+    const int64_t *range = ranges[between(0, sizeof ranges / sizeof *ranges - 1)];
+    p->queries = between(range[0], range[1]), p->keys = between(range[2], range[3]);
+
+    while (entries_of(&p->batch) * p->heads * p->queries * p->keys *
+               (p->features * (additive ? 8 : 1) + p->value_features + 12) >
+           MOST_WORK) {
+        int64_t choice = between(0, 9),
+                *last = &p->batch.sizes[p->batch.axes ? p->batch.axes - 1 : 0];
+        if (choice < 2 && *last > 1) --*last;
+        if (choice == 2 && p->batch.axes) p->batch.axes--;
+        if (choice == 3 && p->heads > p->kv_heads) p->heads -= p->kv_heads;
+        if (choice == 4 && p->kv_heads > 1) p->heads -= p->heads / p->kv_heads, p->kv_heads--;
+        if (choice == 5 || choice == 6) p->features = (p->features + 1) / 2;
+        if (choice == 7 || choice == 8) p->value_features = (p->value_features + 1) / 2;
+        if (choice == 9) p->queries -= p->queries / 4;
+    }
+}
+
+// Some sequences come out empty.
+static const int64_t *cut(int64_t tokens, int64_t sequences) {
+    int64_t *starts = test_memory((size_t)(sequences + 1) * sizeof *starts);
+    for (int64_t i = 1; i < sequences; i++)
+        starts[i] = starts[i - 1] + (one_in(5) ? 0 : between(0, tokens - starts[i - 1]));
+    starts[sequences] = tokens;
+    return starts;
+}
+
+// The shape of an array with a row for each token. Packed arrays have no batch axis.
+static shape by_token(const fa_problem *p, int64_t heads, int64_t tokens, int64_t columns) {
+    shape s = {p->batch, heads, tokens, columns};
+    if (p->query_starts) s.batch.sizes[0] = 1;
+    return s;
+}
+
+static shape broadcast(shape s, int batch_odds, int other_odds) {
+    for (int axis = 0; axis < s.batch.axes; axis++)
+        if (one_in(batch_odds)) s.batch.sizes[axis] = 1;
+    if (other_odds && one_in(other_odds)) s.heads = 1;
+    if (other_odds && one_in(other_odds)) s.rows = 1;
+    if (other_odds && one_in(5 * other_odds)) s.columns = 1;
+    return s;
+}
+
+// The shape that an input was made with.
+static shape shape_of(const fa_array *array, shape s) {
+    for (int axis = 0; axis < s.batch.axes; axis++)
+        if (!array->batch[axis]) s.batch.sizes[axis] = 1;
+    if (!array->head && s.heads) s.heads = 1;
+    if (!array->row && s.rows) s.rows = 1;
+    if (!array->column && s.columns) s.columns = 1;
+    return s;
+}
+
+static fa_array random_array(fa_type type, shape s, double low, double high) {
+    fa_array array = new_array(type, s);
+    fill(&array, s, low, high);
+    return array;
+}
+
+// Each row keeps a band of keys, in which there may be holes. It puts `hidden` everywhere else.
+static fa_array with_bands(fa_array array, shape s, double hidden) {
+    bool holes = one_in(2), slides = one_in(2);
+    int64_t first = between(0, s.columns / 2), end = between(first, s.columns + s.columns / 2);
+    EACH_ELEMENT(s) {
+        int64_t key = column - (slides ? row : entry);
+        if (key < first || key >= end || (holes && one_in(4)))
+            put(array.type, element(&array, &s.batch, entry, head, row, column), hidden);
+    }
+    return array;
+}
+
+static fa_array random_mask(shape s) { return with_bands(random_array(FA_BOOL, s, 1, 1), s, 0); }
+
+static fa_array integers(const fa_problem *p, int64_t low, int64_t high) {
+    shape s = broadcast((shape){p->batch, 1, 1, 1}, 3, 0);
+    return random_array(FA_INT64, s, (double)low, (double)high + 0.99);
+}
+
+static void choose_visibility(fa_problem *p) {
+    if ((p->has_left = one_in(4))) p->left = one_in(8) ? INT64_MAX : between(0, p->keys);
+    if ((p->has_right = one_in(2)) && one_in(3))
+        p->right = one_in(8) ? INT64_MAX : between(0, p->keys);
+    if (one_in(4)) p->offsets = integers(p, -p->queries / 2, p->keys);
+    if (p->query_starts) return;
+
+    shape scores = {p->batch, p->heads, p->queries, p->keys};
+    if (one_in(4)) p->kv_lengths = integers(p, 0, p->keys);
+    if (one_in(4)) p->masks[0] = random_mask(broadcast(scores, 2, 3));
+    if (one_in(5)) p->masks[1] = random_mask(broadcast((shape){p->batch, 1, 1, p->keys}, 3, 0));
+    if (one_in(3)) {
+        shape s = broadcast(scores, 2, 3);
+        p->bias = random_array(any_float_type(), s, -3, 3);
+        if (one_in(3)) with_bands(p->bias, s, -INFINITY);
+    }
+    // As in Python, a guess at the positions is refused.
+    if (p->kv_lengths.data && p->queries > 1 && !p->offsets.data)
+        p->offsets = integers(p, 0, p->keys);
+}
+
+// Keys and values that no query sees become NaN or infinite.
+static void poison_hidden_keys(fa_problem *p) {
+    for (int axis = 0; !p->query_starts && axis < p->batch.axes; axis++)
+        if (p->batch.sizes[axis] > 1 && !(p->k.batch[axis] && p->v.batch[axis])) return;
+    int64_t group = p->heads / p->kv_heads;
+    for (int64_t unit = 0; unit < entries_of(&p->batch) * p->kv_heads; unit++) {
+        sequence s = sequence_of(p, unit / p->kv_heads);
+        for (int64_t key = 0, kv_head = unit % p->kv_heads; key < s.keys; key++) {
+            bool seen = false;
+            for (int64_t row = 0; row < s.queries * group && !seen; row++)
+                seen = is_visible(p, &s, kv_head * group + row % group, row / group, key);
+            for (int i = 0; i < 2 && !seen; i++) {
+                const fa_array *array = i ? &p->v : &p->k;
+                int64_t column = between(0, (i ? p->value_features : p->features) - 1);
+                char *at = element(array, &p->batch, s.entry, kv_head, s.first_key + key, column);
+                put(array->type, at, one_in(2) ? NAN : INFINITY);
+            }
+        }
+    }
+}
+
+static fa_type operand_type(fa_type arithmetic) {
+    fa_type type = any_float_type();
+    return type == FA_FLOAT64 || one_in(4) ? arithmetic : type;
+}
+
+static fa_type result_type(const fa_problem *p) {
+    bool same = p->q.type == p->k.type && (!p->v.data || p->v.type == p->k.type);
+    return same && p->arithmetic == FA_FLOAT32 ? p->q.type : p->arithmetic;
+}
+
+fa_problem random_problem(fa_type arithmetic) {
+    fa_problem problem = {.arithmetic = arithmetic}, *p = &problem;
+    bool additive = one_in(10), weights = one_in(8), packed = !additive && !weights && one_in(5);
+    choose_sizes(p, additive);
+    if (packed) {
+        p->batch = (fa_batch){1, {between(1, 6)}};
+        p->query_starts = cut(p->queries, p->batch.sizes[0]);
+        p->key_starts = cut(p->keys, p->batch.sizes[0]);
+    }
+
+    bool mixed = one_in(4);
+    fa_type type = arithmetic == FA_FLOAT64 ? arithmetic : operand_type(arithmetic);
+    fa_array *operands[] = {&p->q, &p->k, &p->v};
+    for (int i = 0; i < 3; i++) {
+        shape s = by_token(p, i ? p->kv_heads : p->heads, i ? p->keys : p->queries,
+                           i == 2 ? p->value_features : p->features);
+        s = broadcast(s, 8, 0);
+        *operands[i] = random_array(mixed ? operand_type(arithmetic) : type, s, -2, 2);
+    }
+
+    p->scale = (one_in(4) ? uniform(-4, 4) : 1) / sqrt((double)p->features);
+    choose_visibility(p);
+    if (additive) {
+        p->additive = random_array(any_float_type(), (shape){{0}, 1, 1, p->features}, -1, 1);
+    } else {
+        shape by_head = broadcast((shape){p->batch, p->heads, 1, 1}, 2, 4);
+        if (one_in(5)) p->softcap = uniform(0.5, 20);
+        if (one_in(5)) p->slopes = random_array(any_float_type(), by_head, 0, 0.05);
+        if (one_in(4)) p->sinks = random_array(any_float_type(), by_head, -2, 8);
+        if (!weights && one_in(5)) p->dropout = uniform(0.05, 0.7), p->seed = random_bits();
+        if (!packed && one_in(10)) p->q_lengths = integers(p, 0, p->queries);
+    }
+    if (one_in(2)) poison_hidden_keys(p);
+
+    if (weights) p->v = (fa_array){0}, p->value_features = 0;
+    if (weights && one_in(2)) {
+        p->picked_count = between(1, 20);
+        int64_t *picked = test_memory((size_t)p->picked_count * sizeof *picked);
+        for (int64_t i = 0; i < p->picked_count; i++) picked[i] = between(0, p->queries - 1);
+        p->picked = picked;
+    }
+    return problem;
+}
+
+static fa_array new_result(const char *name, fa_type type, shape s, bool adds) {
+    return as_result(name, new_array(type, s), s, adds);
+}
+
+void add_results(fa_problem *p, bool for_backward) {
+    if (!p->v.data) {
+        shape s = by_token(p, p->heads, p->picked ? p->picked_count : p->queries, p->keys);
+        p->weights = new_result("weights", result_type(p), s, true);
+        return;
+    }
+    shape rows = by_token(p, p->heads, p->queries, p->value_features);
+    p->out = new_result("out", result_type(p), rows, false);
+    rows.columns = 1;
+    if (one_in(2)) p->lse = new_result("lse", p->arithmetic, rows, false);
+    rows.columns = 2;
+    if (for_backward) p->stats = new_array(p->arithmetic, rows);
+}
+
+static void add_gradient(const fa_problem *p, const char *name, fa_array *gradient,
+                         const fa_array *input, shape s) {
+    if (input->data && !one_in(6))
+        *gradient = new_result(name, p->arithmetic, shape_of(input, s), true);
+}
+
+void add_gradients(fa_problem *p) {
+    shape rows = by_token(p, p->heads, p->queries, p->value_features);
+    p->d_out = random_array(one_in(4) ? any_float_type() : p->out.type, rows, -1, 1);
+    rows.columns = 1;
+    if (one_in(3)) p->d_lse = random_array(p->arithmetic, rows, -1, 1);
+    add_gradient(p, "dq", &p->dq, &p->q, by_token(p, p->heads, p->queries, p->features));
+    add_gradient(p, "dk", &p->dk, &p->k, by_token(p, p->kv_heads, p->keys, p->features));
+    add_gradient(p, "dv", &p->dv, &p->v, by_token(p, p->kv_heads, p->keys, p->value_features));
+    add_gradient(p, "d_bias", &p->d_bias, &p->bias, by_token(p, p->heads, p->queries, p->keys));
+    add_gradient(p, "d_sinks", &p->d_sinks, &p->sinks, (shape){p->batch, p->heads, 1, 1});
+}

@@ -1,0 +1,104 @@
+// Tests the C core alone, on seeded random problems. check.py builds and runs it.
+#include <inttypes.h>
+#include <math.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "harness.h"
+
+static fa_status forward(const void *problem) { return fa_forward(problem); }
+static fa_status backward(const void *problem) { return fa_backward(problem); }
+
+static void test_attention(fa_type arithmetic) {
+    fa_problem p = random_problem(arithmetic);
+    bool differentiates = p.v.data && !p.additive.data && !p.q_lengths.data && one_in(2);
+    add_results(&p, differentiates);
+    bool rounds_weights = p.out.type == FA_BFLOAT16 && !strcmp(fa_selected_target(), "avx512-bf16");
+    expect_forward(&p, rounds_weights ? epsilon_of(FA_BFLOAT16) / 2 : 0);
+    run_and_check(forward, &p, &p.runner);
+    if (!differentiates) return;
+    add_gradients(&p);
+    expect_backward(&p);
+    run_and_check(backward, &p, &p.runner);
+}
+
+static bool at_once(void) { return true; }
+
+// Arrays that repeat one row make a problem that would take hours, in no memory.
+static void test_interruption(fa_type arithmetic) {
+    fa_problem p = {.runner = {.threads = 3, .interrupted = at_once}, .arithmetic = arithmetic};
+    p.heads = p.kv_heads = 1, p.queries = p.keys = 1 << 20, p.features = p.value_features = 8;
+    p.scale = 1;
+    shape row = {.heads = 1, .rows = 1, .columns = 8};
+    fa_array zeros = new_dense_array(arithmetic, row);
+    fill(&zeros, row, 0, 0);
+    p.q = p.k = p.v = zeros;
+    row.rows = p.queries;
+    p.out = new_dense_array(arithmetic, row);
+    run_once(forward, &p, FA_INTERRUPTED);
+    p.dq = p.out, p.out = p.d_out = p.stats = zeros;
+    run_once(backward, &p, FA_INTERRUPTED);
+}
+
+typedef struct {
+    pthread_t thread;
+    fa_type arithmetic;
+    uint64_t first, end, step;
+    double worst;
+} caller;
+
+#define RUN(function, type, seed) (begin_test(#function, seed), function(type), end_test())
+
+static void *call(void *argument) {
+    caller *c = argument;
+    for (uint64_t seed = c->first; seed < c->end; seed += c->step) {
+        RUN(test_attention, c->arithmetic, seed);
+        RUN(test_copy, c->arithmetic, seed);
+        RUN(test_layer_pass, c->arithmetic, seed);
+    }
+    c->worst = worst_error();
+    return NULL;
+}
+
+// Selects the target of a unit such as "avx512_bf16_float32", and returns its type.
+static fa_type select_unit(const char *unit) {
+    char target[32];
+    const char *type = strrchr(unit, '_');
+    snprintf(target, sizeof target, "%.*s", type ? (int)(type - unit) : 0, unit);
+    if (strchr(target, '_')) *strchr(target, '_') = '-';
+    begin_test(unit, 0);
+    if (!type || !fa_select_target(target)) fail("this CPU cannot run that unit");
+    return strcmp(type, "_float64") ? FA_FLOAT32 : FA_FLOAT64;
+}
+
+int main(int count, char **words) {
+    enum { MOST_CALLERS = 8 };
+    int callers = count > 4 ? atoi(words[3]) : 0;
+    if (callers < 1 || callers > MOST_CALLERS) {
+        fputs("usage: selftest FIRST_SEED PROBLEMS CALLING_THREADS UNIT...\n", stderr);
+        return 2;
+    }
+    uint64_t first = strtoull(words[1], NULL, 10), problems = strtoull(words[2], NULL, 10);
+    fa_init();
+    for (char **unit = words + 4; *unit; unit++) {
+        fa_type arithmetic = select_unit(*unit);
+        caller all[MOST_CALLERS];
+        for (int i = 0; i < callers; i++) {
+            all[i] = (caller){.arithmetic = arithmetic, .step = (uint64_t)callers};
+            all[i].first = first + (uint64_t)i, all[i].end = first + problems;
+            if (pthread_create(&all[i].thread, NULL, call, &all[i])) fail("no thread to call from");
+        }
+        double worst = 0;
+        for (int i = 0; i < callers; i++) {
+            pthread_join(all[i].thread, NULL);
+            worst = fmax(worst, all[i].worst);
+        }
+        RUN(test_interruption, arithmetic, 0);
+        printf("%s: %" PRIu64 " problems passed, with errors up to %.2f of those allowed\n", *unit,
+               problems, worst);
+        fflush(stdout);
+    }
+    return 0;
+}
