@@ -3,6 +3,9 @@
 import contextlib
 import doctest
 import itertools
+import multiprocessing
+import pathlib
+import re
 import subprocess
 import sys
 
@@ -248,6 +251,21 @@ def test_bits_on_pytorch_threads_are_those_of_the_pool():
             assert np.array_equal(attention(q, k, v, causal=True).numpy(), alone)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_does_not_wait_for_pytorchs_threads():
+    q, k, v = randn(3, 4, 300, 32)
+
+    def child():
+        sys.exit(not np.array_equal(attention(q, k, v).numpy(), wanted))
+
+    with torch_threads(2):
+        wanted = attention(q, k, v).numpy()
+        process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+        process.start()
+        process.join(60)
+    assert process.exitcode == 0
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -326,3 +344,11 @@ def test_docstring_example(name):
     (example,) = doctest.DocTestFinder().find(getattr(fastattn.torch, name), globs={})
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
+
+
+def test_examples_in_the_manual():
+    page = (pathlib.Path(__file__).parents[1] / "docs" / "pytorch.md").read_text()
+    names = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert names["sinks"].grad.any()
+    assert names["lse"].shape == (300, 8)
