@@ -38,6 +38,9 @@ class BuildTargets(build_ext):
         super().build_extension(extension)
 
 
+# Hidden visibility leaves the init function as the only export. Nothing needs the other names.
+STRIP = ["-Wl,-x"] if sys.platform == "darwin" else ["-s"]
+
 core = Extension(
     "fastattn._core",
     ["fastattn/_core.pyx"],
@@ -46,6 +49,7 @@ core = Extension(
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,
     extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
+    extra_link_args=STRIP,
     libraries=["m", "pthread", "dl"] if sys.platform == "linux" else [],
 )
 
