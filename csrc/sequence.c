@@ -117,9 +117,9 @@ fa_band fa_describe_rows(const fa_sequence *s, int64_t kv_head, int64_t first_ro
                          fa_row *rows) {
     const fa_problem *p = s->problem;
     int64_t group = p->heads / p->kv_heads, number = first_row / group, member = first_row % group;
+    const int64_t *picked = p->picked, keys = s->live_keys;
     for (fa_row *row = rows; row < rows + count; row++) {
-        *row = (fa_row){p->picked ? p->picked[number] : number, kv_head * group + member, 0,
-                        s->live_keys};
+        *row = (fa_row){picked ? picked[number] : number, kv_head * group + member, 0, keys};
         if (++member == group) member = 0, number++;
     }
     fa_band band = {0, s->live_keys, 0, s->live_keys, {false, false}};

@@ -105,7 +105,8 @@ static void wish_for_keys(wish_list *wishes, const assignment *a, int64_t first,
     wish_for(wishes, region_of(a->k, first, fa_min(TILE_KEYS, end - first)));
 }
 
-// During the last tile: the memory for this piece's results, and the next piece's first inputs.
+// During the last few tiles: the memory for this piece's results, and the next piece's first
+// inputs.
 static void wish_for_next_piece(workspace *w) {
     const fa_problem *p = w->problem;
     const assignment *a = w->next;
@@ -134,13 +135,16 @@ static void wish_for_bias(workspace *w, int row, int64_t key, int64_t end) {
 
 // `first` is even.
 static void attend_many(workspace *w, state s, int64_t first, int64_t end) {
+    bool looked_ahead = !w->looks_ahead;
+    int lasting = 0;  // wishes that outlive a tile, at the bottom of the stack
     for (int64_t key = first, stop; key < end && !fa_cancelled(w->worker); key = stop) {
         stop = fa_min(end, (key / TILE_KEYS + 1) * TILE_KEYS);
-        w->wishes.count = 0;
-        if (stop < end)
-            wish_for_keys(&w->wishes, w->now, stop, end);
-        else if (w->looks_ahead)
+        w->wishes.count = lasting = (int)fa_min(lasting, w->wishes.count);
+        if (!looked_ahead && end - key <= 4 * TILE_KEYS) {
             wish_for_next_piece(w);
+            looked_ahead = true, lasting = w->wishes.count;
+        }
+        wish_for_keys(&w->wishes, w->now, stop, end);
         operands o = {0};
         for (int row = 0, panel = 0; row < w->row_count; row += PANEL_ROWS, panel++) {
             tile t = tile_of(w, row, (int)fa_min(PANEL_ROWS, w->row_count - row), &w->bands[panel]);

@@ -4,10 +4,12 @@
 typedef struct {
     uintptr_t row;
     ptrdiff_t stride;
-    int bytes, rows;
+    int bytes, rows, done;  // `done` counts bytes of the current rows
 } region;
 
-enum { CACHE_LINE = 64, DENSE_RUN = 4 * CACHE_LINE, LONGEST_RUN = 64 * CACHE_LINE };
+enum { CACHE_LINE = 64, LONGEST_RUN = 64 * CACHE_LINE };
+
+INLINE void fetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 
 INLINE region region_of(matrix m, int64_t first_row, int64_t rows) {
     uintptr_t start = (uintptr_t)m.data + (uintptr_t)first_row * (uintptr_t)m.row;
@@ -15,14 +17,8 @@ INLINE region region_of(matrix m, int64_t first_row, int64_t rows) {
     int64_t bytes = m.columns * fa_type_size(m.type);
     if (rows <= 0 || m.column != fa_type_size(m.type) || bytes > LONGEST_RUN) return (region){0};
     if (m.row == bytes)
-        return (region){start, DENSE_RUN, DENSE_RUN, (int)fa_blocks(rows * bytes, DENSE_RUN)};
-    return (region){start - (uintptr_t)skew, m.row, (int)bytes + skew, m.row ? (int)rows : 1};
-}
-
-INLINE void fetch_row(region *r) {
-    for (int at = 0; at < r->bytes; at += CACHE_LINE)
-        __builtin_prefetch((const void *)(r->row + (uintptr_t)at), 0, 2);
-    r->row += (uintptr_t)r->stride, r->rows--;
+        return (region){start, CACHE_LINE, CACHE_LINE, (int)fa_blocks(rows * bytes, CACHE_LINE), 0};
+    return (region){start - (uintptr_t)skew, m.row, (int)bytes + skew, m.row ? (int)rows : 1, 0};
 }
 
 // For the many-query kernel: a stack of regions, of which each micro-kernel fetches a few lines.
@@ -52,13 +48,14 @@ static void wish_for_rows(wish_list *list, const fa_array *array, const fa_seque
     }
 }
 
+// One line of each of four rows. It has one branch, which leaves the predictor to the loops nearby.
 INLINE void fetch_some(wish_list *list) {
-    for (int bytes = 0; list->count && bytes < DENSE_RUN;) {
-        region *top = &list->regions[list->count - 1];
-        fetch_row(top);
-        bytes += top->bytes;
-        list->count -= !top->rows;
-    }
+    if (!list->count) return;
+    region *r = &list->regions[list->count - 1];
+    UNROLLED(i, 4) fetch(r->row + (uintptr_t)(r->done + i * r->stride));
+    int done = r->done + CACHE_LINE, rows = (done >= r->bytes) * 4;
+    r->done = done & (rows / 4 - 1), r->row += (uintptr_t)(rows * r->stride), r->rows -= rows;
+    list->count -= r->rows <= 0;
 }
 
 // For the few-query kernel, which waits on memory. It fetches the next keys and values line by line
@@ -98,8 +95,7 @@ INLINE void keep_pace(pacer *p, int steps) {
     for (p->credit += steps * p->rate; p->credit >= LINE_PRICE; p->credit -= LINE_PRICE) {
         UNROLLED(i, 2) {
             stream *s = &p->streams[i];
-            UNROLLED(j, STRANDS)
-                __builtin_prefetch((const void *)(s->at + (uintptr_t)(j * s->strand)), 0, 2);
+            UNROLLED(j, STRANDS) fetch(s->at + (uintptr_t)(j * s->strand));
             if (__builtin_expect((s->at += CACHE_LINE) != s->row_end, 1)) continue;
             s->row_end += (uintptr_t)s->stride, s->at = s->row_end - (uintptr_t)s->row_bytes;
         }

@@ -21,7 +21,7 @@ typedef struct {
     bool pairs;  // each lane of a and b holds two bfloat16 numbers
 } form;
 
-enum { MOST_BLOCK_ROWS = 8, MOST_BLOCK_VECTORS = 8, PACE_DEPTH = 4 };
+enum { MOST_BLOCK_ROWS = 8, MOST_BLOCK_VECTORS = 8, UNROLL_DEPTH = 2 };
 typedef vec block_sums[MOST_BLOCK_ROWS][MOST_BLOCK_VECTORS];
 
 // Hides where a pointer came from. Otherwise the compiler computes every address of an unrolled
@@ -49,16 +49,17 @@ INLINE void multiply_block(form f, product p, int row, pacer *pace) {
 
     UNROLLED(r, f.rows) a[r] = p.a + (row + r) * p.a_row;
     const char *b = p.b;
+    const int unroll = pace ? 2 * UNROLL_DEPTH : UNROLL_DEPTH;
     int left = p.depth;
-    for (; left >= PACE_DEPTH; left -= PACE_DEPTH) {
-        UNROLLED(i, PACE_DEPTH) {
+    for (; left >= unroll; left -= unroll) {
+        UNROLLED(i, unroll) {
             int every = f.vectors < 2 ? 4 : MOST_BLOCK_VECTORS / f.vectors;
             if (pace && i % every == 0) keep_pace(pace, every * f.vectors);
             multiply_step(f, sums, a, i * p.a_step, b + i * p.b_step);
         }
-        b += PACE_DEPTH * p.b_step;
+        b += unroll * p.b_step;
         UNROLLED(r, f.rows) {
-            a[r] += PACE_DEPTH * p.a_step;
+            a[r] += unroll * p.a_step;
             if (!__builtin_constant_p(p.a_row)) OPAQUE(a[r]);
         }
     }
