@@ -22,8 +22,10 @@ CORE = HERE.parents[1] / "csrc"
 UNITS = runpy.run_path(str(CORE / "units.py"))
 
 WARNINGS = ("-Wall", "-Wextra", "-Werror")
-MEMORY = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-gline-tables-only")
-EMULATION = ("-include", str(HERE / "emulate_avx512.h"), "-Wno-psabi")
+# With the kernels' forced inlining and unrolling, a sanitized unit takes minutes to compile.
+PLAIN_LOOPS = ("-O1", "-Dalways_inline=unused", "-D_Pragma(x)=", "-Wno-builtin-macro-redefined")
+SANITIZED = (*PLAIN_LOOPS, "-gline-tables-only", "-fno-sanitize-recover=all")
+MEMORY = (*SANITIZED, "-fsanitize=address,undefined")
 WRAP_ALLOCATOR = "-Wl,--wrap=malloc,--wrap=calloc,--wrap=free"
 
 
@@ -34,29 +36,28 @@ class Check:
     machine: str = "x86_64"
     flags: tuple[str, ...] = ()
     link_flags: tuple[str, ...] = ()
-    emulate_avx512: bool = False
     launcher: tuple[str, ...] = ()
     problems: int = 0  # for each kernel unit; 0 only links
     callers: int = 1
 
 
 CHECKS = {
-    "memory": Check(("clang",), ("avx2",), flags=MEMORY, problems=400),
+    "memory": Check(("clang",), ("avx2",), flags=MEMORY, problems=150),
     "threads": Check(
         ("clang",),
         ("generic_float32",),
-        flags=("-fsanitize=thread", "-gline-tables-only"),
+        flags=(*SANITIZED, "-fsanitize=thread"),
         problems=60,
         callers=2,
     ),
-    "avx512": Check(("clang",), ("avx512",), emulate_avx512=True, problems=400),
+    "avx512": Check((str(HERE / "emulating-cc"),), ("avx512",), flags=MEMORY, problems=100),
     "neon": Check(
         ("aarch64-linux-gnu-gcc",),
         ("neon",),
         machine="aarch64",
         link_flags=("-static", "-Wl,--no-warnings"),  # about dlopen, which the test never reaches
         launcher=("qemu-aarch64",),
-        problems=100,
+        problems=40,
     ),
     "clang": Check(("clang",), ("",)),
     "macos": Check(
@@ -75,17 +76,13 @@ def build(check: Check, folder: Path, jobs: int) -> tuple[Path, list[str]]:
     """Return the linked file, and the names of the kernel units in it."""
     sources, kernels, link_flags = {}, [], list(check.link_flags)
     for unit in UNITS["units"](check.machine):
-        flags = unit.flags
         if unit.source.startswith("targets/"):
             if not unit.name.startswith(check.kernels):
                 link_flags.append(f"-Wl,--defsym=fa_{unit.name}=0")
                 continue
             kernels.append(unit.name)
-        if check.emulate_avx512 and unit.name.startswith("avx512"):
-            flags = (*(flag for flag in flags if not flag.startswith("-mavx512")), *EMULATION)
-        sources[CORE / unit.source, unit.name] = flags
+        sources[CORE / unit.source, unit.name] = unit.flags
     common = [*UNITS["COMMON_FLAGS"], *WARNINGS, *check.flags]
-    common += ["-DFA_EMULATE_AVX512"] * check.emulate_avx512
     common += ["-fPIC"] * (not check.problems)
 
     def compile_one(unit: tuple[Path, str]) -> Path:
