@@ -40,6 +40,8 @@ class BuildTargets(build_ext):
 
 # Hidden visibility leaves the init function as the only export. Nothing needs the other names.
 STRIP = ["-Wl,-x"] if sys.platform == "darwin" else ["-s"]
+# Warnings that only the generated code raises.
+CYTHON_NOISE = ["-Wno-sign-compare", "-Wno-unused-parameter"]
 
 core = Extension(
     "fastattn._core",
@@ -48,7 +50,7 @@ core = Extension(
     depends=sorted(str(path) for path in Path("csrc").rglob("*.[ch]")),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,
-    extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
+    extra_compile_args=["-O2", "-g0", "-fvisibility=hidden", *CYTHON_NOISE],
     extra_link_args=STRIP,
     libraries=["m", "pthread", "dl"] if sys.platform == "linux" else [],
 )
