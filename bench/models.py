@@ -1,7 +1,8 @@
 """Whole Transformers models with attn_implementation="fastattn", beside "sdpa".
 
 A row's number is its tokens: the input's, or in a "step" those already in the cache. The "call"
-rows time one tiny call, which is nearly all overhead. The models are downloaded from Hugging Face.
+rows time one tiny call, which is nearly all overhead. The "control" row runs "sdpa" on both
+sides, to show the noise. The models are downloaded from Hugging Face.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ ROWS = (
     *("smollm2-forward-16", "smollm2-forward-4096", "smollm2-step-16", "smollm2-step-4096"),
     *("t5-forward-16", "t5-forward-512", "whisper-forward-1500", "dinov2-forward-257"),
     *("call-transformers", "call-dropin", "call-dropin-train"),
+    "minilm-control-16",
 )
 LEADS = {"smollm2-forward-4096": 1.15, "smollm2-step-4096": 1.08}  # elsewhere, never slower
 TOLERANCE = 1e-3  # of the largest value, after every layer's rounding
@@ -102,7 +104,9 @@ def _model_calls(name: str, task: str, length: int) -> Pair:
         token, cache = prompt.logits.argmax(-1), prompt.cache
         mask = torch.ones(1, length + 1, dtype=torch.int64)
     run: Callable[[Any], Any] = {"train": train, "step": step}.get(task, forward)
-    return functools.partial(run, ours), functools.partial(run, theirs)
+    return functools.partial(run, theirs if task == "control" else ours), functools.partial(
+        run, theirs
+    )
 
 
 def _tiny_calls(row: str) -> Pair:
@@ -152,7 +156,8 @@ def _row(row: str, args: argparse.Namespace) -> command.Record:
     gap = ((ours - theirs).abs().max() / theirs.abs().max()).item()
     if not gap <= TOLERANCE:
         raise SystemExit(f'{row}: fastattn is {gap:.1e} of the largest value away from "sdpa"')
-    target = Target() if row.startswith("call") else Target(lead=LEADS.get(row, 1.0))
+    has_target = not row.startswith("call") and "control" not in row
+    target = Target(lead=LEADS.get(row, 1.0) if has_target else None)
     return judged(row, times, target) | {"gap": gap, "cells": {"gap": f"{gap:.0e}"}}
 
 
