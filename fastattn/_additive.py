@@ -52,7 +52,7 @@ def additive_attention_weights(
     k: Input,
     w: Input,
     *,
-    rows: Input | None = None,
+    rows: Input | slice | None = None,
     causal: bool = False,
     mask: Input | None = None,
     key_mask: Input | None = None,
@@ -68,7 +68,7 @@ def additive_attention_weights(
     ----------
     q, k, w, causal, mask, key_mask, bias, window, q_offset, kv_lengths, threads
         As in `additive_attention`.
-    rows : sequence of int, optional
+    rows : sequence of int or slice, optional
         The queries to return, which keep their positions. The default is all of them.
 
     Returns

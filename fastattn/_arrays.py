@@ -35,7 +35,9 @@ def bfloat16() -> np.dtype[Any]:
     try:
         import ml_dtypes
     except ImportError as error:
-        raise ImportError("a bfloat16 array needs ml_dtypes: install fastattn[bfloat16]") from error
+        raise ImportError(
+            "a bfloat16 array needs ml_dtypes: pip install ml_dtypes, or our extra [bfloat16]"
+        ) from error
     return np.dtype(ml_dtypes.bfloat16)
 
 
@@ -163,6 +165,13 @@ def boundaries(name: str, x: _Integers, tokens: int) -> _Integers:
             f"{name} falls from {x[at]} to {x[at + 1]}, but must be the running total of the lengths"
         )
     return x
+
+
+def sliced(name: str, part: slice, size: int) -> range:
+    try:
+        return range(size)[part]
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name} is {part}, but {error}") from None
 
 
 def indices(name: str, x: _Integers, size: int) -> _Integers:

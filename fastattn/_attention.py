@@ -99,4 +99,6 @@ def attention(
     >>> fastattn.attention(q, k, v, causal=True)[0]
     array([1., 2., 3.])
     """
-    return _core.attention(q, k, v, locals())
+    options = (causal, scale, mask, key_mask, bias, window, q_offset, kv_lengths, softcap,
+               alibi_slopes, sinks, dropout, seed, layout, return_lse, out, threads)  # fmt: skip
+    return _core.attention_in_order(q, k, v, options)

@@ -67,8 +67,10 @@ class KVCache:
             _size("kv_heads", kv_heads, 0),
             _size("capacity", 0 if capacity is None else capacity, 0),
         )
-        features = _size("head_dim", head_dim, 1)
-        value_features = features if value_dim is None else _size("value_dim", value_dim, 1)
+        features = _size("head_dim", head_dim, 1, _core.MOST_FEATURES)
+        value_features = (
+            features if value_dim is None else _size("value_dim", value_dim, 1, _core.MOST_FEATURES)
+        )
         storage = _storage_type(dtype)
         keys, values = (_core.empty((*rows, n), storage) for n in (features, value_features))
         lengths = np.zeros(rows[0], np.int64)
@@ -148,7 +150,12 @@ class KVCache:
         dropout, seed, layout, return_lse, out, threads
             As in `fastattn.attention`.
         """
-        return _core.attention(*self._call(q, locals()))
+        held, queries = self._contents, _core.operand("q", q)
+        q_offset, counts = _align(held, queries.shape, layout, q_offset)
+        options = (causal, scale, mask, key_mask, bias, window, q_offset, held.lengths, softcap,
+                   alibi_slopes, sinks, dropout, seed, layout, return_lse, out, threads,
+                   held.longest, counts)  # fmt: skip
+        return _core.attention_in_order(queries, held.keys, held.values, options)
 
     def truncate(self, lengths: Input) -> None:
         """Drop tokens from the end of each sequence, such as rejected drafts.
@@ -180,24 +187,25 @@ class KVCache:
         longest = int(ends.max(initial=0))
         self._contents = _Contents(keys, values, ends, longest, old.appended, starts, counts)
 
+    def __copy__(self) -> KVCache:
+        """Return a cache with its own storage, since both would append to shared storage."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        copy.reorder(np.arange(len(self._contents.lengths)))
+        return copy
+
+    def __repr__(self) -> str:
+        held = self._contents
+        return f"<KVCache of {held.keys.dtype}, lengths {held.lengths}>"
+
     def _weights(self, q: Input, **options: Any) -> Result:
         """Return the weights of the same call to `attend`."""
-        queries, keys, _, options = self._call(q, {"causal": True, "layout": "HLD", **options})
-        return _core.weights(queries, keys, options)
-
-    def _call(self, q: Input, options: dict[str, Any]) -> tuple[Any, Any, Any, dict[str, Any]]:
         held, queries = self._contents, _core.operand("q", q)
-        keys, values = held.keys[:, :, : held.longest], held.values[:, :, : held.longest]
-        tokens = queries.shape[-2:-1]
-        if _core.is_tokens_first(options["layout"]):
-            keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
-            tokens = queries.shape[-3:-2] or tokens
-        options = {**options, "cache": True, "kv_lengths": held.lengths}
-        if tokens == (held.appended,):
-            options["q_lengths"] = held.counts
-            if options.get("q_offset") is None:
-                options["q_offset"] = held.starts
-        return queries, keys, values, options
+        offset, counts = _align(held, queries.shape, options.get("layout"), options.get("q_offset"))
+        ours = {"q_offset": offset, "kv_lengths": held.lengths, "q_lengths": counts}
+        return _core.weights(
+            queries, held.keys, {"causal": True, **options, **ours, "cached": held.longest}
+        )
 
     def _per_sequence(self, lengths: Input) -> _Integers:
         given, batch = _core.integers("lengths", lengths), len(self._contents.lengths)
@@ -206,11 +214,21 @@ class KVCache:
         return np.broadcast_to(given, batch).copy()
 
 
-def _size(name: str, x: object, least: int) -> int:
+def _align(
+    held: _Contents, shape: tuple[int, ...], layout: object, q_offset: Input | None
+) -> tuple[Input | None, _Integers | None]:
+    """Return the position of the first query, and how many queries are real, where known."""
+    axis = -3 if len(shape) > 2 and isinstance(layout, str) and layout == "LHD" else -2
+    if len(shape) < 2 or shape[axis] != held.appended:
+        return q_offset, None
+    return held.starts if q_offset is None else q_offset, held.counts
+
+
+def _size(name: str, x: object, least: int, most: int = 2**62) -> int:
     if isinstance(x, bool) or not isinstance(x, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {_arrays.describe(x)}")
-    if int(x) < least:
-        raise ValueError(f"{name} must be at least {least}, not {x}")
+    if not least <= int(x) <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {x}")
     return int(x)
 
 

@@ -1,14 +1,15 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, cpow=True
-# cython: auto_pickle=False, binding=False
+# cython: auto_pickle=False, binding=False, infer_types=True
 """Checks a call, describes it to the C core, allocates its results, and releases the GIL.
 
-`options` is always a dict, by the names of the public arguments. It may hold other entries.
+`options` is a dict, by the names in options.pxi. It may hold other entries.
 """
 
 cimport cython
 
 import numbers
 import os
+import sys
 import threading
 
 import numpy as np
@@ -21,6 +22,8 @@ include "_cython/running.pxi"
 include "_cython/problem.pxi"
 include "_cython/options.pxi"
 include "_cython/elementwise.pxi"
+
+MOST_FEATURES = <int>FA_MAX_FEATURES
 
 
 cdef int run_forward(Problem p, Array out, Array lse, Array stats) except -1:
@@ -39,11 +42,20 @@ cdef int run_forward(Problem p, Array out, Array lse, Array stats) except -1:
 
 def attention(q, k, v, dict options not None):
     """Return the result, and with "return_lse" the log-sum-exp too."""
+    return attend(q, k, v, from_dict(options))
+
+
+def attention_in_order(q, k, v, tuple options not None):
+    """The same, with the values of all options in their public order: a dict takes too long."""
+    return attend(q, k, v, from_tuple(options))
+
+
+cdef object attend(q, k, v, Options options):
     cdef Problem p = describe(q, k, v, options, True)
-    cdef bint with_lse = switch("return_lse", options.get("return_lse", False))
-    given = options.get("out")
-    cdef Array out = allocate(p.result_shape(), p.kind, False) if given is None else p.take_out(given)
-    cdef Array lse = allocate(p.row_shape(), p.c.arithmetic, False) if with_lse else None
+    cdef bint with_lse = options.has(RETURN_LSE) and switch("return_lse", options.get(RETURN_LSE))
+    given = options.get(OUT)
+    cdef Array out = allocate(p.shape_with(p.c.value_features), p.kind, False) if given is None else p.take_out(given)
+    cdef Array lse = allocate(p.shape_with(0), p.c.arithmetic, False) if with_lse else None
     run_forward(p, out, lse, None)
     result = out.owner if given is None else given
     return (result, lse.owner) if with_lse else result
@@ -51,14 +63,16 @@ def attention(q, k, v, dict options not None):
 
 def weights(q, k, dict options not None):
     """Return the attention map of the queries that "rows" picks."""
-    cdef Problem p = describe(q, k, None, options, False)
+    cdef Problem p = describe(q, k, None, from_dict(options), False)
     count = p.c.queries
-    if options.get("rows") is not None:
-        picked = _arrays.indices("rows", integers("rows", options["rows"]), p.c.queries)
+    rows = options.get("rows")
+    if rows is not None:
+        rows = _arrays.sliced("rows", rows, count) if isinstance(rows, slice) else rows
+        picked = _arrays.indices("rows", integers("rows", rows), count)
         p.c.picked, p.c.picked_count = p.hold_integers("rows", picked), len(picked)
         count = len(picked)
     heads = [p.c.heads] if p.head_axis(p.ndim) else []
-    cdef Array out = allocate((*p.batch_shape(), *heads, count, p.c.keys), p.kind, True)
+    cdef Array out = allocate((*as_tuple(p.c.batch.sizes, p.c.batch.axes), *heads, count, p.c.keys), p.kind, True)
     p.form = HLD if p.form == LHD else p.form
     p.place(&p.c.weights, out, True)
     run_forward(p, out, None, None)
@@ -67,41 +81,40 @@ def weights(q, k, dict options not None):
 
 def attention_with_stats(q, k, v, dict options not None):
     """Return the result, and each row's maximum and sum, which `gradients` needs."""
-    cdef Problem p = describe(q, k, v, options, True)
-    cdef Array out = allocate(p.result_shape(), p.kind, False)
-    cdef Array stats = allocate(p.row_shape() + (2,), p.c.arithmetic, False)
+    cdef Problem p = describe(q, k, v, from_dict(options), True)
+    cdef Array out = allocate(p.shape_with(p.c.value_features), p.kind, False)
+    cdef Array stats = allocate(p.shape_with(2), p.c.arithmetic, False)
     run_forward(p, out, None, stats)
     return out.owner, stats.owner
 
 
 def forward(q, k, v, dict options not None, out, lse, stats):
     """Fill arrays that the caller has allocated. `lse` and `stats` may be None."""
-    cdef Problem p = describe(q, k, v, options, True)
-    cdef tuple rows = p.row_shape()
+    cdef Problem p = describe(q, k, v, from_dict(options), True)
     run_forward(
         p,
-        p.take_result("out", out, p.result_shape(), p.kind),
-        None if lse is None else p.take_result("lse", lse, rows, p.c.arithmetic),
-        None if stats is None else p.take_result("stats", stats, rows + (2,), p.c.arithmetic),
+        p.take_result("out", out, p.shape_with(p.c.value_features), p.kind),
+        None if lse is None else p.take_result("lse", lse, p.shape_with(0), p.c.arithmetic),
+        None if stats is None else p.take_result("stats", stats, p.shape_with(2), p.c.arithmetic),
     )
 
 
-cdef int take_by_row(Problem p, str name, object x, fa_array *to, tuple columns) except -1:
+cdef int take_by_row(Problem p, str name, object x, fa_array *to, int64_t columns) except -1:
     cdef Array a = operand(name, x)
-    if a.shape != p.row_shape() + columns:
-        raise ValueError(f"{name} has shape {a.shape}, but must have shape {p.row_shape() + columns}")
+    if not a.has_shape(p.shape_with(columns)):
+        raise ValueError(f"{name} has shape {a.shape}, but must have shape {p.shape_with(columns)}")
     p.inputs[name] = a
-    p.place(to, a, len(columns))
+    p.place(to, a, columns != 0)
 
 
 cdef int run_backward(Problem p, out, stats, d_out, d_lse, dict wanted) except -1:
     """Overwrite the Arrays in `wanted`, which are named after their inputs."""
     cdef fa_problem *c = &p.c
-    take_by_row(p, "d_out", d_out, &c.d_out, (c.value_features,))
-    take_by_row(p, "out", out, &c.out, (c.value_features,))
-    take_by_row(p, "stats", stats, &c.stats, (2,))
+    take_by_row(p, "d_out", d_out, &c.d_out, c.value_features)
+    take_by_row(p, "out", out, &c.out, c.value_features)
+    take_by_row(p, "stats", stats, &c.stats, 2)
     if d_lse is not None:
-        take_by_row(p, "d_lse", d_lse, &c.d_lse, ())
+        take_by_row(p, "d_lse", d_lse, &c.d_lse, 0)
 
     # The kernels add, and only in their own type.
     cdef Array gradient, total
@@ -127,7 +140,7 @@ cdef int run_backward(Problem p, out, stats, d_out, d_lse, dict wanted) except -
 
 def gradients(q, k, v, dict options not None, out, stats, d_out, names):
     """Return a dict of new arrays: the gradients of the inputs with these names."""
-    cdef Problem p = describe(q, k, v, options, True)
+    cdef Problem p = describe(q, k, v, from_dict(options), True)
     cdef dict wanted = {
         name: allocate(p.inputs[name].shape, (<Array>p.inputs[name]).kind, False) for name in names
     }
@@ -137,7 +150,7 @@ def gradients(q, k, v, dict options not None, out, stats, d_out, names):
 
 def backward(q, k, v, dict options not None, out, stats, d_out, d_lse, dq, dk, dv, d_bias, d_sinks):
     """Overwrite gradients that the caller has allocated. Any of them, and `d_lse`, may be None."""
-    cdef Problem p = describe(q, k, v, options, True)
+    cdef Problem p = describe(q, k, v, from_dict(options), True)
     cdef dict wanted = {}
     for name, x in (("q", dq), ("k", dk), ("v", dv), ("bias", d_bias), ("sinks", d_sinks)):
         if x is not None:
@@ -147,7 +160,7 @@ def backward(q, k, v, dict options not None, out, stats, d_out, d_lse, dq, dk, d
 
 def task_costs(q, k, v, dict options not None, threads, bint of_backward):
     """List the planner's estimate for each task, in the order in which threads take them."""
-    cdef Problem p = describe(q, k, v, {**options, "threads": threads}, True)
+    cdef Problem p = describe(q, k, v, from_dict({**options, "threads": threads}), True)
     cdef int64_t count = max(fa_task_costs(&p.c, of_backward, NULL, 0), 0)
     cdef Array costs = allocate((count,), FA_FLOAT64, False)
     if fa_task_costs(&p.c, of_backward, <double *>costs.data, count) != count:

@@ -70,7 +70,7 @@ def _promote(a: np.dtype[Any], b: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def _parts(name: str, given: Iterable[Input]) -> list[Result]:
-    if not isinstance(given, Iterable):
+    if not isinstance(given, Iterable) or getattr(given, "shape", None) == ():
         raise TypeError(f"{name} must be a sequence of arrays, not {describe(given)}")
     parts = [_core.operand(f"{name}[{i}]", x).numpy() for i, x in enumerate(given)]
     if not parts:

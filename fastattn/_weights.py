@@ -10,7 +10,7 @@ def attention_weights(
     q: Input,
     k: Input,
     *,
-    rows: Input | None = None,
+    rows: Input | slice | None = None,
     causal: bool = False,
     scale: float | None = None,
     mask: Input | None = None,
@@ -31,7 +31,7 @@ def attention_weights(
     ----------
     q, k : array_like
         As in `attention`.
-    rows : sequence of int, optional
+    rows : sequence of int or slice, optional
         The queries to return, which keep their positions. The default is all of them.
     causal, scale, mask, key_mask, bias, window, q_offset, kv_lengths
         As in `attention`. Masks and biases still have a row for every query.

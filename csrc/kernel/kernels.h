@@ -17,6 +17,7 @@
 #include "many.h"
 #include "few.h"
 #include "forward.h"
+#include "backward_tile.h"
 #include "backward.h"
 #include "elementwise.h"
 

@@ -76,6 +76,7 @@ OUTLINE bool load_bias(tile *result) {
         t.biased = true;
     }
     result->biased = true;
+    if (t.bias[0] != -INFINITY) return true;
     for (int lane = 0; lane < tile_lanes(t); lane += LANES) {
         bits visible = {0};
         for (int line = 0; line < tile_lines(t); line++)

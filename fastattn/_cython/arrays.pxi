@@ -10,6 +10,7 @@ cdef tuple TYPE_NAMES = ("float32", "float64", "float16", "bfloat16", "bool", "i
 cdef list DTYPES = [None if name == "bfloat16" else np.dtype(name) for name in TYPE_NAMES]
 cdef dict KINDS = {np.dtype(code): OTHER_INTEGER for code in np.typecodes["AllInteger"]}
 KINDS.update({dtype: kind for kind, dtype in enumerate(DTYPES) if dtype is not None})
+cdef int[6] ITEM_SIZES = [4, 8, 2, 2, 1, 8]
 cdef int64_t nothing[1]  # where an empty array points
 
 
@@ -17,6 +18,13 @@ cdef object dtype_of(int kind):
     if DTYPES[kind] is None:
         DTYPES[kind] = _arrays.bfloat16()
     return DTYPES[kind]
+
+
+cdef tuple as_tuple(const int64_t *numbers, int count):
+    cdef tuple result = PyTuple_New(count)
+    for i in range(count):
+        PyTuple_SetItem(result, i, PyLong_FromLongLong(numbers[i]))
+    return result
 
 
 @cython.final
@@ -38,7 +46,7 @@ cdef class Array:
 
     @property
     def shape(self):
-        return tuple([self.sizes[i] for i in range(self.ndim)])
+        return as_tuple(self.sizes, self.ndim)
 
     @property
     def __array_interface__(self):
@@ -63,6 +71,14 @@ cdef class Array:
 
     cdef bint is_float(self) noexcept:
         return self.kind <= FA_BFLOAT16
+
+    cdef bint has_shape(self, tuple shape) except -1:
+        if len(shape) != self.ndim:
+            return False
+        for i in range(self.ndim):
+            if self.sizes[i] != <int64_t>shape[i]:
+                return False
+        return True
 
     cdef bint is_empty(self) noexcept:
         for i in range(self.ndim):
@@ -182,19 +198,28 @@ def integers(str name, x):
 
 
 cdef Array allocate(tuple shape, int kind, bint zeroed):
-    dtype = dtype_of(kind)
-    size = dtype.itemsize
-    for n in shape:
-        size *= n
-    if size >> 62:
+    """Return a C-contiguous array that is aligned to 64 bytes."""
+    cdef Array a = Array.__new__(Array)
+    set_ndim(a, "the result", len(shape))
+    a.kind, a.itemsize = kind, ITEM_SIZES[kind]
+    cdef int64_t size = a.itemsize
+    cdef bint overflow = False
+    for i in reversed(range(a.ndim)):
+        a.sizes[i], a.strides[i] = shape[i], size
+        overflow |= multiply_overflows(size, a.sizes[i], &size)
+    if overflow or size >> 62:
         raise MemoryError(f"cannot allocate a result of shape {shape}")
-    cdef Array raw = from_numpy("", (np_zeros if zeroed else np_empty)(size + 64, BYTE), OTHER_INTEGER)
-    return from_numpy("the result", ndarray(shape, dtype, raw.owner, -<uintptr_t>raw.data & 63), kind)
+    raw = (np_zeros if zeroed else np_empty)(size + 64, BYTE)
+    PyObject_GetBuffer(raw, &a.buffer, PyBUF_STRIDES)
+    a.has_buffer = True
+    cdef int offset = -<uintptr_t>a.buffer.buf & 63
+    a.data, a.owner = <char *>a.buffer.buf + offset, ndarray(shape, dtype_of(kind), raw, offset)
+    return a
 
 
 def empty(tuple shape, dtype):
-    """Like `numpy.empty`, but aligned to 64 bytes."""
-    return allocate(shape, TYPE_NAMES.index(dtype.name), False).owner
+    """Like `numpy.empty` for one of the four float types, but aligned to 64 bytes."""
+    return allocate(shape, KINDS.get(dtype, FA_BFLOAT16), False).owner
 
 
 cdef bint may_overlap(Array a, Array b) noexcept:
@@ -213,7 +238,7 @@ cdef bint may_overlap(Array a, Array b) noexcept:
 
 
 cdef bint may_overlap_itself(Array a):
-    reach = a.itemsize
+    cdef object reach = a.itemsize
     for stride, size in sorted([(abs(a.strides[i]), a.sizes[i]) for i in range(a.ndim)]):
         if size > 1 and stride < reach:
             return not a.is_empty()

@@ -1,5 +1,6 @@
 # What the extension uses of C: the core, DLPack, and a little of CPython's stable ABI.
 
+from cpython.ref cimport PyObject
 from libc.math cimport isfinite
 from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
@@ -12,8 +13,15 @@ cdef extern from "Python.h":
     void PyBuffer_Release(Py_buffer *)
     int PyCapsule_IsValid(object, const char *)
     void *PyCapsule_GetPointer(object, const char *) except NULL
+    tuple PyTuple_New(Py_ssize_t)
+    PyObject *PyLong_FromLongLong(long long) except NULL
+    PyObject *PyTuple_GetItem(object, Py_ssize_t) except NULL
+    int PyTuple_SetItem(object, Py_ssize_t, PyObject *) except -1
     int PyErr_CheckSignals()
     unsigned long PyThread_get_thread_ident()
+
+cdef extern from *:
+    bint multiply_overflows "__builtin_mul_overflow"(int64_t, int64_t, int64_t *)
 
 cdef extern from "fastattn.h" nogil:
     ctypedef bint flag "bool"

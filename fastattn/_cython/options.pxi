@@ -1,4 +1,52 @@
-# Checks the options of a call. Each is looked up in a dict, where None means "not given".
+# Checks the options of a call.
+
+# First those of `attention`, in its order. CACHED is the length of a KVCache's longest sequence:
+# k and v are then its storage, heads first in either layout. Q_LENGTHS makes later queries padding.
+cdef enum Option:
+    CAUSAL, SCALE, MASK, KEY_MASK, BIAS, WINDOW, Q_OFFSET, KV_LENGTHS, SOFTCAP, ALIBI_SLOPES, SINKS
+    DROPOUT, SEED, LAYOUT, RETURN_LSE, OUT, THREADS
+    CACHED, Q_LENGTHS, W, CU_SEQLENS_Q, CU_SEQLENS_K, OPENMP, OPTION_COUNT
+
+cdef dict OPTIONS = {
+    sys.intern(name): number
+    for number, name in enumerate(
+        "causal scale mask key_mask bias window q_offset kv_lengths softcap alibi_slopes sinks "
+        "dropout seed layout return_lse out threads "
+        "cached q_lengths w cu_seqlens_q cu_seqlens_k openmp".split()
+    )
+}
+
+
+@cython.final
+@cython.no_gc
+cdef class Options:
+    cdef PyObject *values[<int>OPTION_COUNT]  # NULL where missing
+    cdef object owner
+
+    cdef inline bint has(self, Option option) noexcept:
+        return self.values[<int>option] != NULL
+
+    cdef inline object get(self, Option option):
+        return <object>self.values[<int>option] if self.has(option) else None
+
+
+cdef Options from_dict(dict given):
+    cdef Options options = Options.__new__(Options)
+    options.owner = given
+    for name, value in given.items():
+        number = OPTIONS.get(name)
+        if number is not None:
+            options.values[<int>number] = <PyObject *>value
+    return options
+
+
+cdef Options from_tuple(tuple given):
+    cdef Options options = Options.__new__(Options)
+    options.owner = given
+    for i in range(min(len(given), <Py_ssize_t>OPTION_COUNT)):
+        options.values[i] = PyTuple_GetItem(given, i)
+    return options
+
 
 cdef bint switch(str name, object x) except -1:
     if x is True or x is False or isinstance(x, np.bool_) or (type(x) is int and x in (0, 1)):
@@ -14,6 +62,8 @@ cdef double finite_number(str name, object x) except? -1:
 
 
 cdef int take_window(fa_problem *c, object window) except -1:
+    if isinstance(window, ndarray) and window.ndim == 1:
+        window = window.tolist()
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise (ValueError if isinstance(window, (tuple, list)) else TypeError)(
             f"window must be a pair (left, right), not {_arrays.describe(window)}: for a causal "
@@ -35,28 +85,28 @@ cdef int take_integers(Problem p, str name, object x, fa_array *to, int64_t *num
         p.broadcast(name, to, read_integers(name, x), False, False, False)
 
 
-cdef int take_positions(Problem p, dict options) except -1:
+cdef int take_positions(Problem p, Options options) except -1:
     cdef fa_problem *c = &p.c
-    x = options.get("window")
+    x = options.get(WINDOW)
     if x is not None:
         take_window(c, x)
     uses_positions = x is not None or c.slopes.data != NULL
-    if switch("causal", options.get("causal", False)):
+    if options.has(CAUSAL) and switch("causal", options.get(CAUSAL)):
         c.has_right, c.right, uses_positions = True, 0, True
 
-    x = options.get("kv_lengths")
+    x = options.get(KV_LENGTHS)
     if x is not None:
         take_integers(p, "kv_lengths", x, &c.kv_lengths, &p.length)
-        if "cache" not in options:  # whose lengths are its own
+        if not options.has(CACHED):  # whose lengths are its own
             _arrays.check_range("kv_lengths", p.inputs["kv_lengths"].numpy() if "kv_lengths" in p.inputs else x, c.keys)
-    x = options.get("q_lengths")
+    x = options.get(Q_LENGTHS)
     if x is not None:
         p.broadcast("q_lengths", &c.q_lengths, read_integers("q_lengths", x), False, False, False)
 
-    x = options.get("q_offset")
+    x = options.get(Q_OFFSET)
     if x is not None:
         take_integers(p, "q_offset", x, &c.offsets, &p.offset)
-    elif uses_positions and "cache" in options:
+    elif uses_positions and options.has(CACHED):
         raise ValueError(
             "q_offset is required, because the queries are not the tokens of the last append: "
             f"pass the position of the first of these {c.queries} in each sequence"
@@ -68,9 +118,9 @@ cdef int take_positions(Problem p, dict options) except -1:
         )
 
 
-cdef int take_masks(Problem p, dict options) except -1:
+cdef int take_masks(Problem p, Options options) except -1:
     cdef Array a
-    x = options.get("mask")
+    x = options.get(MASK)
     if x is not None:
         a = read("mask", x)
         if a.kind != FA_BOOL:
@@ -79,7 +129,7 @@ cdef int take_masks(Problem p, dict options) except -1:
                 "or pass it as bias if it is to be added to the scores"
             )
         p.broadcast("mask", &p.c.masks[0], a, True, True, True)
-    x = options.get("key_mask")
+    x = options.get(KEY_MASK)
     if x is not None:
         a = read("key_mask", x)
         if a.is_float() and not a.is_empty():
@@ -87,7 +137,7 @@ cdef int take_masks(Problem p, dict options) except -1:
         if a.kind != FA_BOOL:
             a = read("key_mask", _arrays.as_bool("key_mask", a.numpy()))
         p.broadcast("key_mask", &p.c.masks[1], a, False, False, True)
-    x = options.get("bias")
+    x = options.get(BIAS)
     if x is not None:
         a = read("bias", x)
         if not a.is_float():
@@ -98,18 +148,18 @@ cdef int take_masks(Problem p, dict options) except -1:
         p.broadcast("bias", &p.c.bias, a, True, True, True)
 
 
-cdef int take_numbers(fa_problem *c, dict options) except -1:
-    x = options.get("scale")
+cdef int take_numbers(fa_problem *c, Options options) except -1:
+    x = options.get(SCALE)
     c.scale = fa_default_scale(c.features) if x is None else finite_number("scale", x)
-    x = options.get("softcap")
+    x = options.get(SOFTCAP)
     if x is not None:
         c.softcap = finite_number("softcap", x)
         if c.softcap <= 0:
             raise ValueError(f"softcap must be above 0, or None for no cap, not {x}")
-    c.dropout = finite_number("dropout", options.get("dropout", 0.0))
+    c.dropout = finite_number("dropout", options.get(DROPOUT)) if options.has(DROPOUT) else 0
     if not 0 <= c.dropout < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, not {c.dropout}")
-    x = options.get("seed")
+    x = options.get(SEED)
     if x is not None:
         x = whole_number("seed", x)
         if not 0 <= x < 2**64:
@@ -123,33 +173,33 @@ def fresh_seed():
     return int.from_bytes(os.urandom(8))
 
 
-cdef Problem describe(q, k, v, dict options, bint has_values):
+cdef Problem describe(q, k, v, Options options, bint has_values):
     cdef Problem p = Problem.__new__(Problem)
     cdef Array w
-    if "w" in options:
+    if options.has(W):
         p.form = HEADLESS
-    elif "cu_seqlens_q" in options:
+    elif options.has(CU_SEQLENS_Q):
         p.form = PACKED
     else:
-        p.form = LHD if tokens_first(options.get("layout", "HLD")) else HLD
-    p.take_operands(q, k, v, has_values)
+        p.form = LHD if options.has(LAYOUT) and tokens_first(options.get(LAYOUT)) else HLD
+    p.take_operands(q, k, v, has_values, options.get(CACHED))
     if p.form == PACKED:
-        p.take_boundaries(options["cu_seqlens_q"], options.get("cu_seqlens_k"))
+        p.take_boundaries(options.get(CU_SEQLENS_Q), options.get(CU_SEQLENS_K))
     elif p.form == HEADLESS:
-        p.inputs["w"] = w = operand("w", options["w"])
+        p.inputs["w"] = w = operand("w", options.get(W))
         if w.shape != (p.c.features,):
             raise p.mismatch("q", "w", "w must have one entry for each feature")
         p.c.additive.data, p.c.additive.type, p.c.additive.column = w.data, <fa_type>w.kind, w.stride(1)
 
     take_numbers(&p.c, options)
     take_masks(p, options)
-    x = options.get("alibi_slopes")
+    x = options.get(ALIBI_SLOPES)
     if x is not None:
         p.broadcast("alibi_slopes", &p.c.slopes, operand("alibi_slopes", x), True, False, False)
-    x = options.get("sinks")
+    x = options.get(SINKS)
     if x is not None:
         p.broadcast("sinks", &p.c.sinks, operand("sinks", x), True, False, False)
     take_positions(p, options)
-    prepare_runner(&p.c.runner, options.get("threads"), fa_wants_threads(&p.c))
-    p.c.runner.openmp = options.get("openmp") is True
+    prepare_runner(&p.c.runner, options.get(THREADS), fa_wants_threads(&p.c))
+    p.c.runner.openmp = options.get(OPENMP) is True
     return p

@@ -9,6 +9,8 @@ cdef int promote(int a, int b) noexcept:
 
 
 cdef bint tokens_first(object layout) except -1:
+    if layout is "HLD":  # the usual case, told quickly
+        return False
     if not isinstance(layout, str) or (layout != "HLD" and layout != "LHD"):
         raise ValueError(f"layout must be 'HLD' or 'LHD', not {layout!r}")
     return layout == "LHD"
@@ -66,11 +68,21 @@ cdef class Problem:
             f"{self.inputs[second].shape}, but {rule}"
         )
 
-    cdef int take_operands(self, q_given, k_given, v_given, bint has_values) except -1:
+    cdef void view_cache(self, Array a, int64_t tokens) noexcept:
+        a.sizes[2] = min(a.sizes[2], tokens)
+        if self.form == LHD:
+            a.sizes[1], a.sizes[2] = a.sizes[2], a.sizes[1]
+            a.strides[1], a.strides[2] = a.strides[2], a.strides[1]
+
+    cdef int take_operands(self, q_given, k_given, v_given, bint has_values, cached) except -1:
         cdef fa_problem *c = &self.c
         self.inputs = {}
         cdef Array q = self.take_operand("q", q_given), k = self.take_operand("k", k_given)
         cdef Array v = self.take_operand("v", v_given) if has_values else k
+        if cached is not None:
+            self.view_cache(k, cached)
+            if has_values:
+                self.view_cache(v, cached)
         self.ndim, self.kind = max(q.ndim, k.ndim, v.ndim), promote(promote(q.kind, k.kind), v.kind)
         c.arithmetic = FA_FLOAT64 if self.kind == FA_FLOAT64 else FA_FLOAT32
         c.heads, c.queries = q.size(self.head_axis(q.ndim)), q.size(self.token_axis(q.ndim))
@@ -117,23 +129,15 @@ cdef class Problem:
         self.inputs[name] = a
         return <const int64_t *>a.data
 
-    cdef list batch_shape(self):
-        return [self.c.batch.sizes[axis] for axis in range(self.c.batch.axes)]
-
-    cdef tuple row_shape(self):
-        """The result's shape without its last axis."""
-        if self.form == PACKED:
-            return (self.c.queries, self.c.heads)
-        cdef list shape = self.batch_shape()
-        if self.head_axis(self.ndim) == 3:
-            shape.append(self.c.heads)
-        shape.append(self.c.queries)
-        if self.head_axis(self.ndim) == 2:
-            shape.append(self.c.heads)
-        return tuple(shape)
-
-    cdef tuple result_shape(self):
-        return self.row_shape() + (self.c.value_features,)
+    cdef tuple shape_with(self, int64_t columns):
+        """The result's shape with another last axis, or without one if `columns` is 0."""
+        cdef int64_t sizes[MOST_DIMS]
+        cdef int heads = self.head_axis(self.ndim)
+        memcpy(sizes, self.c.batch.sizes, sizeof(self.c.batch.sizes))
+        sizes[self.ndim - 1], sizes[self.ndim - self.token_axis(self.ndim)] = columns, self.c.queries
+        if heads:
+            sizes[self.ndim - heads] = self.c.heads
+        return as_tuple(sizes, self.ndim - (not columns))
 
     cdef int broadcast(self, str name, fa_array *to, Array a, bint by_head, bint by_query, bint by_key) except -1:
         """Describe an option that broadcasts to the batch axes and then to some of (H, L, S)."""
@@ -154,7 +158,7 @@ cdef class Problem:
                 raise ValueError(
                     f"{name} has shape {a.shape}, but must broadcast to "
                     f"{'(' + ', '.join(axes) + ') =' if len(axes) > 1 else 'the batch axes,'} "
-                    f"{tuple([wanted[i] for i in range(count)])}"
+                    f"{as_tuple(wanted, count)}"
                 )
         place_batch(to, &self.c.batch, a, count - self.c.batch.axes)
         to.column = a.stride(1) if by_key else 0
@@ -167,7 +171,7 @@ cdef class Problem:
         cdef Array a = read(name, x)
         if a.read_only:
             raise ValueError(f"{name} is read-only, but must be a writable array")
-        if a.shape != shape:
+        if not a.has_shape(shape):
             raise ValueError(f"{name} has shape {a.shape}, but must have shape {shape}")
         if kind >= 0 and a.kind != kind or not a.is_float():
             raise TypeError(f"{name} is {a.type_name()}, but must be {TYPE_NAMES[max(kind, 0)]}")
@@ -175,7 +179,7 @@ cdef class Problem:
 
     cdef Array take_out(self, object x):
         _arrays.check_writable_in_place("out", x)
-        cdef Array other, a = self.take_result("out", x, self.result_shape(), self.kind)
+        cdef Array other, a = self.take_result("out", x, self.shape_with(self.c.value_features), self.kind)
         if may_overlap_itself(a):
             raise ValueError("out has elements that share memory, but each must have its own")
         for name, other in self.inputs.items():

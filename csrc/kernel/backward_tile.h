@@ -1,0 +1,241 @@
+// The scratch and operands of a backward task, and the five products of one tile.
+
+enum { BACKWARD_PANELS = BACKWARD_ROWS / PANEL_ROWS };
+
+typedef struct {
+    fa_worker *worker;
+    const fa_plan *plan;
+    const fa_problem *problem;
+    fa_task task;
+    fa_sequence sequence;
+    int64_t number, first_key, end_key;
+    int64_t oldest;  // the first task that this one may have to wait for
+    int key_stride, value_stride;
+    wish_list wishes;
+
+    // The block of keys.
+    real *keys, *values, *dk, *dv, *d_bias;
+    packed scaled_keys;
+
+    // The block of rows.
+    fa_row rows[BACKWARD_ROWS];
+    int row_count;
+    real *query_panels, *d_out_panels, *dq;
+    packed scaled_queries, d_out;
+    real *max, *inverse_sum, *delta;
+
+    real *weights, *d_scores, *bias, *spare, *cap_slopes;
+} gradient_space;
+
+// A bias without a query axis is summed over the task's rows in scratch, one line for each head.
+INLINE int64_t d_bias_lines(const fa_problem *p) {
+    if (!p->d_bias.data || p->d_bias.row) return 0;
+    return p->d_bias.head ? p->heads / p->kv_heads : 1;
+}
+
+static size_t lay_out_backward(gradient_space *g, const fa_plan *plan, char *scratch) {
+    const fa_problem *p = plan->problem;
+    arena a = {scratch, 0};
+    int keys = (int)plan->most_keys;
+    g->key_stride = padded(p->features), g->value_stride = padded(p->value_features);
+    size_t key_size = (size_t)keys * (size_t)g->key_stride,
+           value_size = (size_t)keys * (size_t)g->value_stride;
+    g->keys = TAKE(&a, real, key_size), g->dk = TAKE(&a, real, key_size);
+    g->values = TAKE(&a, real, value_size), g->dv = TAKE(&a, real, value_size);
+    g->scaled_keys = by_blocks(TAKE(&a, real, blocks_size(keys, p->features)), keys);
+    g->d_bias = TAKE(&a, real, plan->units ? d_bias_lines(p) * keys : 0);
+    g->query_panels = TAKE(&a, real, BACKWARD_PANELS * panel_size(p->features));
+    g->d_out_panels = TAKE(&a, real, BACKWARD_PANELS * panel_size(p->value_features));
+    g->dq = TAKE(&a, real, BACKWARD_ROWS * g->key_stride);
+    g->scaled_queries =
+        by_blocks(TAKE(&a, real, blocks_size(BACKWARD_ROWS, p->features)), BACKWARD_ROWS);
+    g->d_out =
+        by_blocks(TAKE(&a, real, blocks_size(BACKWARD_ROWS, p->value_features)), BACKWARD_ROWS);
+    real **by_row[] = {&g->max, &g->inverse_sum, &g->delta};
+    for (int i = 0; i < 3; i++) *by_row[i] = TAKE(&a, real, BACKWARD_ROWS);
+    real **tiles[] = {&g->weights, &g->d_scores, &g->bias, &g->spare, &g->cap_slopes};
+    for (int i = 0; i < 5; i++) *tiles[i] = TAKE(&a, real, BACKWARD_ROWS * padded(BACKWARD_KEYS));
+    return a.used;
+}
+
+static size_t backward_scratch(const fa_plan *plan) {
+    gradient_space g;
+    return lay_out_backward(&g, plan, NULL);
+}
+
+INLINE void load_panels(real *to, const matrix *from, const ptrdiff_t *offsets, int rows,
+                        real factor) {
+    for (int first = 0; first < rows; first += PANEL_ROWS, to += panel_size(from->columns))
+        pack_transposed(to, PANEL_ROWS, from, offsets + first,
+                        (int)fa_min(PANEL_ROWS, rows - first), factor);
+}
+
+// Loads d_out, and for each row its maximum, its sum, and delta = d_out . out - d_lse.
+static void load_row_sums(gradient_space *g) {
+    const fa_problem *p = g->problem;
+    const fa_sequence *s = &g->sequence;
+    ptrdiff_t offsets[BACKWARD_ROWS];
+    matrix d_out = queries_of(&p->d_out, s, p->value_features),
+           out = queries_of(&p->out, s, p->value_features);
+    // The panels' memory holds `out` first.
+    packed results = by_rows(g->d_out_panels, g->value_stride);
+    find_rows(offsets, &p->out, g->rows, g->row_count);
+    pack(results, &out, offsets, g->row_count);
+    find_rows(offsets, &p->d_out, g->rows, g->row_count);
+    pack(g->d_out, &d_out, offsets, g->row_count);
+    const char *stats = fa_by_query(&p->stats, s);
+    for (int r = 0; r < g->row_count; r++) {
+        vec products = splat(0);
+        for (int c = 0; c < d_out.columns; c += LANES) {
+            // The result of a row that sees no key is 0, and then its d_out may hold anything.
+            vec result = load(results.data + r * results.row + c);
+            products = fmadd(WHERE(result == splat(0), result, load(packed_at(g->d_out, r, c))),
+                             result, products);
+        }
+        g->delta[r] = sum_lanes(products)[0];
+        if (p->d_lse.data)
+            g->delta[r] -= read_one(
+                &p->d_lse, fa_by_query(&p->d_lse, s) + fa_row_offset(&p->d_lse, &g->rows[r]));
+        const char *at = stats + fa_row_offset(&p->stats, &g->rows[r]);
+        real sum = read_one(&p->stats, at + p->stats.column);
+        g->max[r] = read_one(&p->stats, at), g->inverse_sum[r] = sum == 0 ? 0 : 1 / sum;
+    }
+    load_panels(g->d_out_panels, &d_out, offsets, g->row_count, (real)(1 / (1 - p->dropout)));
+}
+
+// Takes what is not finite out of d_out, and makes the visible weights of those rows NaN instead.
+// So it reaches dv of the keys that they see, and no other.
+static void confine_d_out(gradient_space *g) {
+    int columns = (int)g->problem->value_features;
+    if (!keep_finite(g->d_out, g->row_count, columns, 1)) return;
+    for (int r = 0; r < g->row_count; r++) {
+        const real *row = g->d_out_panels + r / PANEL_ROWS * panel_size(columns) + r % PANEL_ROWS;
+        for (int c = 0; c < columns; c++)
+            if (!isfinite(row[c * PANEL_ROWS])) g->inverse_sum[r] = NAN;
+    }
+}
+
+// Operands that multiply d_scores lose what is not finite, which hidden entries would let in as
+// 0 * NaN. A visible one has made its row's d_scores NaN already.
+static void load_queries(gradient_space *g) {
+    const fa_problem *p = g->problem;
+    ptrdiff_t offsets[BACKWARD_ROWS];
+    matrix q = queries_of(&p->q, &g->sequence, p->features);
+    find_rows(offsets, &p->q, g->rows, g->row_count);
+    load_panels(g->query_panels, &q, offsets, g->row_count, (real)p->scale);
+    pack(g->scaled_queries, &q, offsets, g->row_count);
+    keep_finite(g->scaled_queries, g->row_count, q.columns, (real)p->scale);
+}
+
+static void load_keys(gradient_space *g) {
+    const fa_problem *p = g->problem;
+    int count = (int)(g->end_key - g->first_key);
+    matrix k = from_row(keys_of(&p->k, &g->sequence, g->task.kv_head, p->features), g->first_key);
+    matrix v =
+        from_row(keys_of(&p->v, &g->sequence, g->task.kv_head, p->value_features), g->first_key);
+    pack(by_rows(g->keys, g->key_stride), &k, NULL, count);
+    pack(by_rows(g->values, g->value_stride), &v, NULL, count);
+    pack(g->scaled_keys, &k, NULL, count);
+    keep_finite(g->scaled_keys, count, k.columns, (real)p->scale);
+    memset(g->dk, 0, sizeof(real) * (size_t)count * (size_t)g->key_stride);
+    memset(g->dv, 0, sizeof(real) * (size_t)count * (size_t)g->value_stride);
+    memset(g->d_bias, 0, sizeof(real) * (size_t)(d_bias_lines(p) * count));
+}
+
+// Turns scores into weights, and the weights' gradient into the scores'.
+OUTLINE void differentiate(const gradient_space *g, tile t) {
+    real *d_scores = g->d_scores;
+    t.rows_across = true, t.stride = BACKWARD_ROWS;
+    for (int lane = 0; lane < t.row_count; lane += LANES) {
+        vec max = load(g->max + lane), inverse = load(g->inverse_sum + lane),
+            delta = load(g->delta + lane);
+        for (ptrdiff_t at = lane; at < t.keys * t.stride; at += t.stride) {
+            vec score = load(t.scores + at), weight = exp_neg(score - max) * inverse;
+            bits visible = (bits)(score != splat(-INFINITY));
+            store(t.scores + at, (vec)((bits)weight & visible));
+            store(d_scores + at, (vec)((bits)(weight * (load(d_scores + at) - delta)) & visible));
+        }
+    }
+}
+
+static void add_d_bias(gradient_space *g, const tile *t) {
+    const fa_array *d_bias = &g->problem->d_bias;
+    int64_t lines = d_bias_lines(g->problem);
+    for (int r = 0; r < t->row_count; r++) {
+        const fa_row *row = &t->rows[r];
+        char *to = fa_by_query(d_bias, &g->sequence) + fa_row_offset(d_bias, row) +
+                   t->first_key * d_bias->column;
+        if (lines)
+            to = (char *)(g->d_bias + row->head % lines * (g->end_key - g->first_key) +
+                          (t->first_key - g->first_key));
+        ptrdiff_t step = lines ? (ptrdiff_t)sizeof(real) : d_bias->column;
+        for (int key = 0; key < t->keys; key++)
+            add_one(to + key * step, g->d_scores[key * BACKWARD_ROWS + r]);
+    }
+}
+
+// c[key][feature] += tile[key][row] b[row][feature]
+OUTLINE void multiply_by_key(const product *shape, wish_list *wishes) {
+    product p = *shape;
+    p.a_row = BACKWARD_ROWS, p.a_step = 1, p.b_step = BLOCK_COLUMNS * sizeof(real), p.add = true,
+    p.decay = NULL;
+    multiply((form){VALUE_ROWS, VALUE_VECTORS, REAL_TYPE, false}, p, wishes);
+}
+
+// c[row][feature] += tile[key][row] b[key][feature]
+OUTLINE void multiply_by_row(const product *shape, wish_list *wishes) {
+    product p = *shape;
+    p.add = true, p.decay = NULL;
+    multiply_values_as(false, BACKWARD_ROWS, p, wishes);
+}
+
+static void backward_tile(gradient_space *g, const tile *t) {
+    const fa_problem *p = g->problem;
+    ptrdiff_t key = t->first_key - g->first_key;
+    product scores = {.a = g->keys + key * g->key_stride,
+                      .a_row = g->key_stride,
+                      .b = (const char *)g->query_panels,
+                      .c = g->weights,
+                      .c_row = BACKWARD_ROWS,
+                      .rows = t->keys,
+                      .vectors = padded(t->row_count) / LANES,
+                      .depth = (int)p->features};
+    multiply_scores(&scores, &g->wishes);
+    adjust_scores(t);
+    scores.a = g->values + key * g->value_stride, scores.a_row = g->value_stride;
+    scores.b = (const char *)g->d_out_panels, scores.c = g->d_scores,
+    scores.depth = (int)p->value_features;
+    multiply_scores(&scores, &g->wishes);
+    if (p->dropout) drop(t, g->d_scores);
+    differentiate(g, *t);
+    if (p->dropout) drop(t, g->weights);
+    if (p->d_bias.data) add_d_bias(g, t);
+    if (p->softcap) {
+        EACH_VECTOR(*t) {
+            vec x = load(g->d_scores + at);
+            store(g->d_scores + at, WHERE(x == splat(0), x, x * load(g->cap_slopes + at)));
+        }
+    }
+
+    product dv = {.a = g->weights,
+                  .c = g->dv + key * g->value_stride,
+                  .c_row = g->value_stride,
+                  .rows = t->keys,
+                  .depth = t->row_count};
+    product dk = {.a = g->d_scores,
+                  .c = g->dk + key * g->key_stride,
+                  .c_row = g->key_stride,
+                  .rows = t->keys,
+                  .depth = t->row_count};
+    product dq = {.a = g->d_scores,
+                  .c = g->dq,
+                  .c_row = g->key_stride,
+                  .rows = t->row_count,
+                  .depth = t->keys};
+    dv = with_blocks(dv, g->d_out, 0, g->value_stride);
+    dk = with_blocks(dk, g->scaled_queries, 0, g->key_stride);
+    dq = with_blocks(dq, g->scaled_keys, (int)key, g->key_stride);
+    if (p->dv.data) multiply_by_key(&dv, &g->wishes);
+    if (p->dk.data) multiply_by_key(&dk, &g->wishes);
+    if (p->dq.data) multiply_by_row(&dq, &g->wishes);
+}
