@@ -1,6 +1,8 @@
 """Generating through a KVCache equals one causal call on the whole sequence."""
 
+import copy
 import itertools
+import pickle
 import signal
 import sys
 
@@ -149,6 +151,18 @@ def test_no_array_is_shared_with_the_caller():
     cache.truncate(lengths)
     lengths[:] = 2
     assert cache.lengths.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_copy_is_independent(clone):
+    cache = filled(capacity=50)
+    other = clone(cache)
+    assert_same(contents(other, 4), contents(cache, 4))
+    other.truncate(0)
+    other.append(normal(2, 2, 5, 4), normal(2, 2, 5, 4))
+    assert_same(contents(cache, 4), contents(filled(), 4))
 
 
 def test_appends_rarely_move_the_cache():

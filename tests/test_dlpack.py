@@ -162,6 +162,17 @@ def test_pytorch_views_with_offsets(torch):
     assert_same(fastattn.attention(*arrays), fastattn.attention(*(x.numpy() for x in arrays)))
 
 
+@every_type
+def test_out_may_be_a_tensor(dtype, torch):
+    q, k, v = inputs(dtype=dtype)
+    store = np.zeros_like(q)
+    out = tensor(store)
+    assert fastattn.attention(q, k, v, out=out) is out
+    assert_same(store, fastattn.attention(q, k, v))
+    with pytest.raises(ValueError, match="out"):
+        fastattn.attention(store, k, v, out=out)
+
+
 def test_empty_and_integer_tensors(torch):
     x = torch.arange(12).reshape(3, 4)
     assert_same(fastattn.attention(x, x, x), fastattn.attention(*[x.numpy()] * 3))

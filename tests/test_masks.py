@@ -174,6 +174,34 @@ def test_poison_reaches_only_the_row_that_sees_it(where, how, path, dtype, targe
     assert_same([x[:, :, :-1] for x in got[:3]], [x[:, :, :-1] for x in want[:3]])
 
 
+@every_type
+@every_path
+def test_d_out_of_a_hidden_row_changes_nothing(path, dtype, target):
+    q, k, v = inputs(path, dtype, batch=(1,), D=5)
+    options = {"mask": np.arange(q.shape[2])[:, None] != 1, "sinks": np.ones(2)}
+    out, pullback = fastattn.attention_vjp(q, k, v, **options)
+    d_out, wrt = normal(*out.shape, dtype=dtype), ("q", "k", "v", "sinks")
+    want = pullback(d_out, wrt)
+    d_out[:, 0, 1], d_out[:, 1, 1] = np.nan, np.inf
+    assert_same(pullback(d_out, wrt), want)
+
+
+@every_path
+@pytest.mark.parametrize("where", ["q", "k", "d_out"])
+def test_a_nan_row_spoils_only_the_gradients_of_its_keys(where, path, target):
+    q, k, v = inputs(path, batch=(1,), D=5)
+    d_out = normal(*q.shape)
+
+    def dk_and_dv():
+        return fastattn.attention_vjp(q, k, v, window=(9, 0))[1](d_out, ("k", "v"))
+
+    want = dk_and_dv()
+    {"q": q, "k": k, "d_out": d_out}[where][:, :, -1] = np.nan
+    got = dk_and_dv()
+    assert all(np.isnan(x[:, :, -10:]).all() for x in got)
+    assert_same([x[:, :, :-10] for x in got], [x[:, :, :-10] for x in want])
+
+
 MASK_SHAPES = ["", "S", "LS", "B11S", "H1S", "L1", "B1LS", "BH11", "transposed", "reversed"]
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from oracle import Dense
 from support import OPTIONS, TYPES, assert_same, check, each_target, everything
 from views import VIEWS
 
@@ -80,3 +81,22 @@ def test_any_problem_matches_the_reference(arguments):
 def test_any_problem_has_the_same_bits_on_any_thread_count(arguments, threads):
     for _ in each_target():
         assert_same(everything(**arguments, threads=threads), everything(**arguments, threads=1))
+
+
+@given(problems(), st.sampled_from([np.nan, np.inf, -6e4]))
+def test_in_any_problem_what_is_hidden_changes_nothing(arguments, poison):
+    # With equal scores and values of zero, dv is positive at just the keys that some query sees.
+    visibility = {"layout", "causal", "mask", "key_mask", "window", "q_offset", "kv_lengths"}
+    options = {name: x for name, x in arguments.items() if name in visibility}
+    if "bias" in arguments:
+        options["bias"] = np.where(arguments["bias"] == -np.inf, -np.inf, 0)
+    dense = Dense(*(np.zeros(arguments[name].shape) for name in "qkv"), **options)
+    clean, spoilt = dict(arguments), dict(arguments)
+    hidden = dense.gradients(np.ones(dense.out.shape))["v"][0] == 0
+    clean["v"], spoilt["v"] = arguments["v"].copy(), arguments["v"].copy()
+    spoilt["v"][hidden] = poison
+    if arguments["k"].shape[:-1] == hidden.shape[:-1]:
+        clean["k"], spoilt["k"] = arguments["k"].copy(), arguments["k"].copy()
+        spoilt["k"][hidden[..., 0]] = poison
+    for _ in each_target():
+        assert_same(everything(**spoilt), everything(**clean))

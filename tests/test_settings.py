@@ -42,7 +42,7 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdl
 def test_bfloat16_names_its_missing_package():
     code = "import sys; sys.modules['ml_dtypes'] = None; import fastattn\n"
     done = python("-c", code + "fastattn.KVCache(1, 1, 4, dtype='bfloat16')")
-    assert "[bfloat16]" in done.stderr.splitlines()[-1]
+    assert all(word in done.stderr.splitlines()[-1] for word in ("ml_dtypes", "install"))
 
 
 def test_an_unbuilt_checkout_says_what_to_do(tmp_path):
