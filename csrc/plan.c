@@ -8,6 +8,7 @@ enum {
     PIECE_BYTES = 256 << 10,  // a piece's queries and results stay in the L2 cache
     MOST_ROWS = 512,
     FEW_CHUNK_KEYS = 512,
+    LONG_CACHE = 2048,  // keys that come from memory, which the few-query kernel reads faster
     MOST_CHUNKS = 64,
     MOST_CHUNKED_ROWS = 256,  // more rows than this give threads enough to share
 };
@@ -112,8 +113,9 @@ static bool add_chunks(fa_plan *plan, const fa_sequence *s, fa_piece piece) {
 
 static bool cut_forward(fa_plan *plan, const fa_sequence *s, fa_piece whole, double share) {
     const fa_problem *p = plan->problem;
+    int few_rows = plan->kernels->few_rows * (s->keys >= LONG_CACHE ? 2 : 1);
     whole.few = plan->pass != FA_PASS_STATS &&
-                (whole.rows <= plan->kernels->few_rows || p->additive.data || p->weights.data);
+                (whole.rows <= few_rows || p->additive.data || p->weights.data);
     if (!whole.rows || (plan->pass == FA_PASS_ONLY_FEW && !whole.few)) return true;
     whole.chunk_keys = chunk_keys(plan, &whole);
     plan->chunked |= s->keys > whole.chunk_keys;

@@ -38,7 +38,8 @@ def bfloat16() -> np.dtype[Any]:
         raise ImportError(
             "a bfloat16 array needs ml_dtypes: pip install ml_dtypes, or our extra [bfloat16]"
         ) from error
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def export(name: str, x: Any) -> object:

@@ -34,16 +34,15 @@ typedef struct {
     real *scores;
 } dot_problem;
 
-INLINE void dot_group(fa_type type, int rows, dot_problem d, pacer *pace) {
-    const int keys = 2;  // more at once would be read less nearly in order, which memory rewards
+INLINE void dot_group(fa_type type, int rows, int keys, dot_problem d, pacer *pace) {
     vec partial[4][KEY_GROUP];
     for (int first = 0; first < KEY_GROUP; first += keys) {
-        vec sums[4][2];
+        vec sums[4][8];
         UNROLLED(r, rows)
             UNROLLED(j, keys) sums[r][j] = splat(0);
         const char *key = d.keys + first * d.key_stride;
         for (int start = 0; start < d.features; start += 8 / keys * LANES) {
-            keep_pace(pace, 8);
+            keep_pace(pace, keys * (int)fa_min(8 / keys, (d.features - start) / LANES));
             UNROLLED(step, 8 / keys) {
                 int c = start + step * LANES;
                 if (c >= d.features) continue;
@@ -73,8 +72,14 @@ INLINE void dot_keys_as(fa_type type, dot_problem d, int keys, int rows, pacer *
             dot_problem part = d;
             part.queries += (ptrdiff_t)r * d.features, part.keys += key * d.key_stride;
             part.scores += r * FA_FEW_KEYS + key;
-            UNROLLED(i, 3)
-                if (rows_at_once(rows - r) == 1 << i) dot_group(type, 1 << i, part, &pace);
+            // Long keys go two at a time, because memory rewards reading them nearly in order.
+            UNROLLED(i, 3) {
+                if (rows_at_once(rows - r) != 1 << i) continue;
+                if (i < 2 && d.features <= 4 * LANES)
+                    dot_group(type, 1 << i, 8 >> i, part, &pace);
+                else
+                    dot_group(type, 1 << i, 2, part, &pace);
+            }
         }
     }
     *shared = pace;

@@ -5,7 +5,7 @@
 //   VALUE_ROWS, VALUE_VECTORS     that of the value product: rows by vectors of features
 //   TILE_KEYS                     keys in a forward tile
 //   BACKWARD_ROWS, BACKWARD_KEYS  the backward tile
-//   HANDOVER_ROWS                 the most rows that go to the few-query kernel
+//   HANDOVER_ROWS                 the most rows that always go to the few-query kernel
 #include "../plan.h"
 #include "functions.h"
 #include "loader.h"
@@ -23,7 +23,7 @@
 
 _Static_assert(TILE_KEYS % LANES == 0, "forward tile");
 _Static_assert(BACKWARD_ROWS % PANEL_ROWS == 0 && BACKWARD_KEYS % 2 == 0, "backward tile");
-_Static_assert((int)HANDOVER_ROWS <= FA_FEW_ROWS, "few-query rows");
+_Static_assert(2 * HANDOVER_ROWS <= FA_FEW_ROWS, "few-query rows");
 
 const fa_kernels KERNELS = {
     .panel_rows = PANEL_ROWS,

@@ -166,6 +166,7 @@ typedef struct {
 } packed;
 
 enum { BLOCK_COLUMNS = VALUE_VECTORS * LANES };
+_Static_assert(VALUE_VECTORS > 1, "pack needs a spare vector in a partial block");
 
 INLINE packed by_rows(real *data, ptrdiff_t stride) {
     return (packed){data, stride, BLOCK_COLUMNS};
@@ -186,6 +187,11 @@ INLINE real *packed_at(packed m, int row, int column) {
            (unsigned)column % BLOCK_COLUMNS;
 }
 
+// Whether a row's last, partial vector can be moved as a whole one that overlaps the one before.
+INLINE bool ends_overlap(matrix m) {
+    return m.column == fa_type_size(m.type) && m.columns >= LANES;
+}
+
 INLINE void pack_as(fa_type type, packed to, matrix from, const ptrdiff_t *offsets, int rows) {
     ptrdiff_t size = fa_type_size(type);
     int whole = from.column == size ? from.columns - from.columns % BLOCK_COLUMNS : 0;
@@ -195,9 +201,17 @@ INLINE void pack_as(fa_type type, packed to, matrix from, const ptrdiff_t *offse
         for (int c = 0; c < whole; c += BLOCK_COLUMNS, block += to.block)
             UNROLLED(i, VALUE_VECTORS)
                 store(block + i * LANES, load_as(type, line + (c + i * LANES) * size));
-        for (int c = whole; c < from.columns; c += LANES)
-            store(packed_at(to, r, c),
-                  read_vector(type, line + c * from.column, from.column, from.columns - c));
+        for (int c = whole; c < from.columns; c += LANES) {
+            real *at = packed_at(to, r, c);
+            int missing = c + LANES - from.columns;
+            if (missing > 0 && ends_overlap(from)) {
+                // At the start of a block, this spills into a vector that no row uses.
+                store(at, splat(0)),
+                    store(at - missing, load_as(type, line + (c - missing) * size));
+            } else {
+                store(at, read_vector(type, line + c * from.column, from.column, from.columns - c));
+            }
+        }
     }
 }
 
@@ -222,13 +236,13 @@ OUTLINE bool keep_finite(packed m, int rows, int columns, real factor) {
 
 INLINE void pack_transposed_as(fa_type type, real *to, ptrdiff_t stride, matrix from,
                                const ptrdiff_t *offsets, int rows, real factor) {
-    ptrdiff_t size = fa_type_size(type);
-    int whole = from.column == size ? from.columns & -LANES : 0;
+    bool whole = ends_overlap(from);
     for (int r = 0; r < rows; r += LANES) {
         for (int c = 0; c < from.columns; c += LANES) {
+            if (whole && c > from.columns - LANES) c = from.columns - LANES;
             vec block[LANES];
             const char *corner = from.data + c * from.column;
-            if (c < whole) {
+            if (whole) {
                 UNROLLED(i, LANES) block[i] = load_as(type, corner + offsets[r + i]);
             } else {
                 vec gathered[LANES];
@@ -245,7 +259,7 @@ INLINE void pack_transposed_as(fa_type type, real *to, ptrdiff_t stride, matrix 
     }
 }
 
-// to[column * stride + row] = factor * from[row][column], padded to whole vectors both ways.
+// to[column * stride + row] = factor * from[row][column], with room for whole vectors both ways.
 // A factor of 1 leaves every bit as it is.
 OUTLINE void pack_transposed(real *to, ptrdiff_t stride, const matrix *from,
                              const ptrdiff_t *offsets, int rows, real factor) {
@@ -260,7 +274,10 @@ INLINE void unpack_as(fa_type type, matrix to, const ptrdiff_t *offsets, int row
         vec factor = splat(factors ? factors[r] : 1);
         for (int c = 0; c < whole; c += LANES)
             store_as(type, line + c * fa_type_size(type), load(from + c) * factor);
-        for (int c = whole; c < to.columns; c += LANES)
+        int last = to.columns - LANES;
+        if (whole && whole < to.columns)
+            store_as(type, line + last * to.column, load(from + last) * factor);
+        for (int c = 0; !whole && c < to.columns; c += LANES)
             scatter(type, line + c * to.column, to.column, to.columns - c, load(from + c) * factor);
     }
 }

@@ -135,6 +135,12 @@ static void wish_for_bias(workspace *w, int row, int64_t key, int64_t end) {
 
 // `first` is even.
 static void attend_many(workspace *w, state s, int64_t first, int64_t end) {
+    int panels = (int)fa_blocks(w->row_count, PANEL_ROWS),
+        features = (int)(w->problem->features + w->out_stride);
+    int64_t lines = TILE_KEYS * features * fa_type_size(w->now->k.type) / CACHE_LINE;
+    int kernels = panels * (TILE_KEYS / SCORE_ROWS +
+                            PANEL_ROWS / VALUE_ROWS * (int)fa_blocks(w->out_stride, BLOCK_COLUMNS));
+    w->wishes.hurry = (int)fa_min(lines / (4 * kernels + 1), 7);
     bool looked_ahead = !w->looks_ahead;
     int lasting = 0;  // wishes that outlive a tile, at the bottom of the stack
     for (int64_t key = first, stop; key < end && !fa_cancelled(w->worker); key = stop) {

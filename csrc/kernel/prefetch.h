@@ -26,6 +26,7 @@ enum { MOST_REGIONS = 24 };
 
 typedef struct {
     int count;
+    int hurry;  // extra rounds for each micro-kernel, when few of them share a tile
     region regions[MOST_REGIONS];
 } wish_list;
 
@@ -48,14 +49,17 @@ static void wish_for_rows(wish_list *list, const fa_array *array, const fa_seque
     }
 }
 
-// One line of each of four rows. It has one branch, which leaves the predictor to the loops nearby.
-INLINE void fetch_some(wish_list *list) {
-    if (!list->count) return;
+// One line of each of four rows. It has no branch, which leaves the predictor to the loops nearby.
+INLINE void fetch_four(wish_list *list) {
     region *r = &list->regions[list->count - 1];
     UNROLLED(i, 4) fetch(r->row + (uintptr_t)(r->done + i * r->stride));
     int done = r->done + CACHE_LINE, rows = (done >= r->bytes) * 4;
     r->done = done & (rows / 4 - 1), r->row += (uintptr_t)(rows * r->stride), r->rows -= rows;
     list->count -= r->rows <= 0;
+}
+
+INLINE void fetch_some(wish_list *list) {
+    for (int i = 0; list->count && i <= list->hurry; i++) fetch_four(list);
 }
 
 // For the few-query kernel, which waits on memory. It fetches the next keys and values line by line
