@@ -2,6 +2,9 @@
 #include <arm_neon.h>
 
 #define VECTOR_BYTES 16
+#ifndef __clang__
+#define STEERS_COMPILER
+#endif
 #include "vector.h"
 
 #if FA_DOUBLE
@@ -14,6 +17,16 @@ INLINE vec splat(real x) { return vdupq_n_f32(x); }
 INLINE vec fmadd(vec a, vec b, vec c) { return vfmaq_f32(c, b, a); }
 INLINE vec maximum(vec a, vec b) { return vmaxq_f32(a, b); }
 INLINE vec minimum(vec a, vec b) { return vminq_f32(a, b); }
+#endif
+
+#ifdef STEERS_COMPILER
+// Left to itself, GCC moves all the loads of a loop to its top, and spills sums to make room.
+INLINE vec in_order(vec x) {
+    __asm__ volatile("" : "+w"(x));
+    return x;
+}
+
+INLINE vec accumulate(vec a, vec b, vec sum) { return in_order(fmadd(a, b, sum)); }
 #endif
 
 INLINE void exchange(vec *a, vec *b, int bytes) {
