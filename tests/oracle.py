@@ -85,6 +85,8 @@ class Dense:
         self.scale = D**-0.5 if scale is None else scale
         s = self.scale * (self.q @ self.k.swapaxes(-1, -2))
         size = abs(self.scale) * (np.abs(self.q) @ np.abs(self.k).swapaxes(-1, -2))
+        # Where the terms share a sign, the D partial sums are large too, and each is rounded.
+        size = np.maximum(size, min(D, 128) ** 0.5 / 2 * np.abs(s))
         self.cap_slope = 1.0
         if softcap is not None:
             t = np.tanh(s / softcap)
