@@ -123,7 +123,8 @@ static void forward(fa_worker *worker) {
     const fa_problem *p = plan->problem;
     workspace w;
     lay_out_forward(&w, plan, worker->scratch);
-    w.wishes.count = 0, w.worker = worker, w.problem = p, w.out_stride = padded(p->value_features);
+    w.wishes.count = w.wishes.hurry = 0, w.worker = worker, w.problem = p,
+    w.out_stride = padded(p->value_features);
     w.pairs = plan->pass == FA_PASS_FORWARD && can_use_pairs(p), w.careful = false;
     w.looks_ahead =
         (double)plan->units * (double)(p->queries + p->keys) * (double)p->features > 1 << 15;

@@ -234,27 +234,25 @@ OUTLINE bool keep_finite(packed m, int rows, int columns, real factor) {
     return any_lane(~finite);
 }
 
+INLINE void store_transposed(real *to, ptrdiff_t stride, vec block[LANES], real factor) {
+    if (factor != 1)
+        UNROLLED(i, LANES) block[i] *= splat(factor);
+    transpose(block);
+    UNROLLED(i, LANES) {
+        store(to, block[i]), to += stride;
+        OPAQUE(to);
+    }
+}
+
 INLINE void pack_transposed_as(fa_type type, real *to, ptrdiff_t stride, matrix from,
                                const ptrdiff_t *offsets, int rows, real factor) {
-    bool whole = ends_overlap(from);
-    for (int r = 0; r < rows; r += LANES) {
-        for (int c = 0; c < from.columns; c += LANES) {
-            if (whole && c > from.columns - LANES) c = from.columns - LANES;
+    for (int r = 0; r < rows; r += LANES, to += LANES, offsets += LANES) {
+        for (ptrdiff_t c = 0; c < from.columns; c += LANES) {
+            if (c > from.columns - LANES) c = from.columns - LANES;
+            const char *corner = from.data + c * fa_type_size(type);
             vec block[LANES];
-            const char *corner = from.data + c * from.column;
-            if (whole) {
-                UNROLLED(i, LANES) block[i] = load_as(type, corner + offsets[r + i]);
-            } else {
-                vec gathered[LANES];
-                for (int i = 0; i < LANES; i++)
-                    gathered[i] =
-                        gather(type, corner + offsets[r + i], from.column, from.columns - c);
-                UNROLLED(i, LANES) block[i] = gathered[i];
-            }
-            if (factor != 1)
-                UNROLLED(i, LANES) block[i] *= splat(factor);
-            transpose(block);
-            UNROLLED(i, LANES) store(to + (c + i) * stride + r, block[i]);
+            UNROLLED(i, LANES) block[i] = load_as(type, corner + offsets[i]);
+            store_transposed(to + c * stride, stride, block, factor);
         }
     }
 }
@@ -263,7 +261,20 @@ INLINE void pack_transposed_as(fa_type type, real *to, ptrdiff_t stride, matrix 
 // A factor of 1 leaves every bit as it is.
 OUTLINE void pack_transposed(real *to, ptrdiff_t stride, const matrix *from,
                              const ptrdiff_t *offsets, int rows, real factor) {
-    WITH_TYPE(from->type, pack_transposed_as, to, stride, *from, offsets, rows, factor);
+    if (ends_overlap(*from)) {
+        WITH_TYPE(from->type, pack_transposed_as, to, stride, *from, offsets, rows, factor);
+        return;
+    }
+    for (int r = 0; r < rows; r += LANES) {
+        for (int c = 0; c < from->columns; c += LANES) {
+            vec block[LANES];
+            const char *corner = from->data + c * from->column;
+            for (int i = 0; i < LANES; i++)
+                block[i] =
+                    gather(from->type, corner + offsets[r + i], from->column, from->columns - c);
+            store_transposed(to + c * stride + r, stride, block, factor);
+        }
+    }
 }
 
 INLINE void unpack_as(fa_type type, matrix to, const ptrdiff_t *offsets, int rows, const real *from,

@@ -133,14 +133,14 @@ static void wish_for_bias(workspace *w, int row, int64_t key, int64_t end) {
                       fa_min(TILE_KEYS, end - key));
 }
 
+// About how many micro-kernels a tile takes.
+INLINE int64_t micro_kernels(const workspace *w, int64_t keys) {
+    return w->row_count * keys / (PANEL_ROWS * SCORE_ROWS) +
+           w->row_count / VALUE_ROWS * fa_blocks(w->out_stride, BLOCK_COLUMNS);
+}
+
 // `first` is even.
 static void attend_many(workspace *w, state s, int64_t first, int64_t end) {
-    int panels = (int)fa_blocks(w->row_count, PANEL_ROWS),
-        features = (int)(w->problem->features + w->out_stride);
-    int64_t lines = TILE_KEYS * features * fa_type_size(w->now->k.type) / CACHE_LINE;
-    int kernels = panels * (TILE_KEYS / SCORE_ROWS +
-                            PANEL_ROWS / VALUE_ROWS * (int)fa_blocks(w->out_stride, BLOCK_COLUMNS));
-    w->wishes.hurry = (int)fa_min(lines / (4 * kernels + 1), 7);
     bool looked_ahead = !w->looks_ahead;
     int lasting = 0;  // wishes that outlive a tile, at the bottom of the stack
     for (int64_t key = first, stop; key < end && !fa_cancelled(w->worker); key = stop) {
@@ -151,6 +151,9 @@ static void attend_many(workspace *w, state s, int64_t first, int64_t end) {
             looked_ahead = true, lasting = w->wishes.count;
         }
         wish_for_keys(&w->wishes, w->now, stop, end);
+        if (w->wishes.count)
+            set_hurry(&w->wishes, lasting, fa_blocks(end - key, TILE_KEYS),
+                      micro_kernels(w, stop - key));
         operands o = {0};
         for (int row = 0, panel = 0; row < w->row_count; row += PANEL_ROWS, panel++) {
             tile t = tile_of(w, row, (int)fa_min(PANEL_ROWS, w->row_count - row), &w->bands[panel]);

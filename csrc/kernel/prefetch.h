@@ -49,6 +49,15 @@ static void wish_for_rows(wish_list *list, const fa_array *array, const fa_seque
     }
 }
 
+// Sets a pace that fetches, within `kernels` micro-kernels, all but the bottom `lasting` regions,
+// and one tile's share of those.
+static void set_hurry(wish_list *list, int lasting, int64_t tiles, int64_t kernels) {
+    int64_t lines[2] = {0, 0};
+    for (int i = 0; i < list->count; i++)
+        lines[i < lasting] += list->regions[i].rows * fa_blocks(list->regions[i].bytes, CACHE_LINE);
+    list->hurry = (int)fa_min((lines[0] + lines[1] / tiles) / (4 * kernels + 1), 7);
+}
+
 // One line of each of four rows. It has no branch, which leaves the predictor to the loops nearby.
 INLINE void fetch_four(wish_list *list) {
     region *r = &list->regions[list->count - 1];

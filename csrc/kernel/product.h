@@ -24,10 +24,6 @@ typedef struct {
 enum { MOST_BLOCK_ROWS = 8, MOST_BLOCK_VECTORS = 8, UNROLL_DEPTH = 2 };
 typedef vec block_sums[MOST_BLOCK_ROWS][MOST_BLOCK_VECTORS];
 
-// Hides where a pointer came from. Otherwise the compiler computes every address of an unrolled
-// loop ahead of it, and runs out of registers.
-#define OPAQUE(pointer) __asm__("" : "+r"(pointer))
-
 INLINE void multiply_step(form f, block_sums sums, const real *const *a, ptrdiff_t at,
                           const char *b) {
     vec column[MOST_BLOCK_VECTORS];

@@ -15,6 +15,9 @@
 #else
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 #endif
+// Hides where a pointer came from. Otherwise the compiler computes every address of an unrolled
+// loop ahead of it, and runs out of registers.
+#define OPAQUE(pointer) __asm__("" : "+r"(pointer))
 
 #if FA_DOUBLE
 typedef double real;
