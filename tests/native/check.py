@@ -68,8 +68,8 @@ CHECKS = {
 
 def run(*command: object) -> None:
     words = [str(word) for word in command]
-    if subprocess.run(words).returncode:
-        raise SystemExit(f"failed: {shlex.join(words)}")
+    if status := subprocess.run(words).returncode:
+        raise SystemExit(f"exit status {status} from: {shlex.join(words)}")
 
 
 def build(check: Check, folder: Path, jobs: int) -> tuple[Path, list[str]]:
@@ -94,14 +94,11 @@ def build(check: Check, folder: Path, jobs: int) -> tuple[Path, list[str]]:
         inputs = list(pool.map(compile_one, sources))
     if check.problems:
         run(*check.compiler, "-r", "-nostdlib", WRAP_ALLOCATOR, *inputs, "-o", folder / "core.o")
-        inputs = [folder / "core.o", *sorted(HERE.glob("*.c"))]
+        rest = [*common, f"-I{CORE}", folder / "core.o", *sorted(HERE.glob("*.c"))]
     else:
-        link_flags.append("-shared")
-    linked = folder / "linked"
-    run(
-        *check.compiler, *common, f"-I{CORE}", *inputs, *link_flags, "-lm", "-pthread", "-o", linked
-    )
-    return linked, kernels
+        rest = ["-shared", *inputs]
+    run(*check.compiler, *rest, *link_flags, "-lm", "-pthread", "-o", folder / "linked")
+    return folder / "linked", kernels
 
 
 def main() -> None:
