@@ -263,7 +263,7 @@ def test_a_refused_call_changes_nothing(name, number):
         *itertools.product(
             ["batch", "kv_heads", "head_dim", "value_dim", "capacity"], [-1, 1.5, "2"]
         ),
-        *itertools.product(["head_dim", "value_dim"], [0]),
+        *itertools.product(["head_dim", "value_dim"], [0, 2**21, 2**70]),
         *itertools.product(["dtype"], ["int8", "complex64", "half precision", ">f4", 3]),
     ],
 )

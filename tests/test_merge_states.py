@@ -91,3 +91,9 @@ def test_the_parts_are_left_alone(parts):
 def test_parts_that_do_not_fit(outs, lses, name):
     with pytest.raises(ValueError, match=name):
         fastattn.merge_states(outs, lses)
+
+
+@pytest.mark.parametrize("outs", [None, 1.0, np.array(1.0), "text"], ids=repr)
+def test_parts_that_are_no_sequence_of_arrays(outs):
+    with pytest.raises(TypeError, match="outs"):
+        fastattn.merge_states(outs, [normal(3)])

@@ -99,6 +99,7 @@ def test_numpy_scalars_serve_as_numbers():
     want = fastattn.attention(q, k, v, causal=True, window=(3, 0), **plain)
     got = fastattn.attention(q, k, v, causal=np.True_, window=[np.int64(3), 0], **boxed)
     assert_same(got, want)
+    assert_same(fastattn.attention(q, k, v, causal=True, window=np.array([3, 0]), **plain), want)
 
 
 @every_path

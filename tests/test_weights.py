@@ -52,7 +52,16 @@ def test_all_options_in_either_layout(layout, path, dtype):
 
 @pytest.mark.parametrize(
     "rows",
-    [[0], [36, 2, 2, 17], [-1, -37], [], np.arange(37)[::-1], range(5)],
+    [
+        [0],
+        [36, 2, 2, 17],
+        [-1, -37],
+        [],
+        np.arange(37)[::-1],
+        slice(3, 30, 4),
+        slice(-1, None),
+        range(5),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("names", [["causal", "alibi_slopes"], NAMES], ids=["causal", "all"])
