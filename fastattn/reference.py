@@ -151,7 +151,7 @@ def _softmax(s: _Floats, sink: float) -> tuple[_Floats, _Floats]:
 
 def _weighted_sum(weights: _Floats, visible: NDArray[np.bool_], v: _Floats) -> _Floats:
     """Return ``weights @ v``, where a NaN or infinity reaches only the rows that see its key."""
-    finite = np.isfinite(v).all(axis=1)
+    finite = np.asarray(np.isfinite(v).all(axis=1))
     total = weights @ np.where(finite[:, None], v, 0.0)
     for j in np.flatnonzero(~finite):
         total += np.where(visible[:, j, None], weights[:, j, None] * v[j], 0.0)
@@ -163,7 +163,7 @@ def _mix(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
     z = z + np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ z >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> 27) * np.uint64(0x94D049BB133111EB)
-    return z ^ z >> 31
+    return np.asarray(z ^ z >> 31, np.uint64)
 
 
 def _survivors(seed: int, batch: int, head: int, L: int, S: int, rate: float) -> NDArray[np.bool_]:
