@@ -233,3 +233,19 @@ def test_offsets_at_the_ends_of_int64(path, target):
 @two_paths
 def test_alibi_measures_distances_past_int32(path):
     check_forward(*inputs(path, F64), alibi_slopes=1e-3, q_offset=[2**33, -(2**33)])
+
+
+@two_paths
+@pytest.mark.parametrize("power", [-140, -126, 128, 140])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_scale_that_float32_cannot_hold(sign, power, path, target):
+    """Powers of two move between the scale and the inputs without changing a bit."""
+    q, k, v = inputs(path)
+    factor = F32.type(2.0 ** (-power / 2))
+    out, lse, dq, dk, dv = everything(q * factor, k * factor, v, scale=sign * 2.0**power)
+    assert_same([out, lse, dq * factor, dk * factor, dv], everything(q, k, v, scale=sign))
+
+
+def test_the_largest_scale_leaves_zero_scores_alone(target):
+    q, k, v = inputs()
+    assert_same(fastattn.attention(0 * q, k, v, scale=1e308), fastattn.attention(0 * q, k, v))

@@ -122,9 +122,9 @@ static void load_queries(gradient_space *g) {
     ptrdiff_t offsets[BACKWARD_ROWS];
     matrix q = queries_of(&p->q, &g->sequence, p->features);
     find_rows(offsets, &p->q, g->rows, g->row_count);
-    load_panels(g->query_panels, &q, offsets, g->row_count, (real)p->scale);
+    load_panels(g->query_panels, &q, offsets, g->row_count, early_scale(p));
     pack(g->scaled_queries, &q, offsets, g->row_count);
-    keep_finite(g->scaled_queries, g->row_count, q.columns, (real)p->scale);
+    keep_finite(g->scaled_queries, g->row_count, q.columns, early_scale(p));
 }
 
 static void load_keys(gradient_space *g) {
@@ -136,7 +136,7 @@ static void load_keys(gradient_space *g) {
     pack(by_rows(g->keys, g->key_stride), &k, NULL, count);
     pack(by_rows(g->values, g->value_stride), &v, NULL, count);
     pack(g->scaled_keys, &k, NULL, count);
-    keep_finite(g->scaled_keys, count, k.columns, (real)p->scale);
+    keep_finite(g->scaled_keys, count, k.columns, early_scale(p));
     memset(g->dk, 0, sizeof(real) * (size_t)count * (size_t)g->key_stride);
     memset(g->dv, 0, sizeof(real) * (size_t)count * (size_t)g->value_stride);
     memset(g->d_bias, 0, sizeof(real) * (size_t)(d_bias_lines(p) * count));
@@ -210,6 +210,7 @@ static void backward_tile(gradient_space *g, const tile *t) {
     differentiate(g, *t);
     if (p->dropout) drop(t, g->weights);
     if (p->d_bias.data) add_d_bias(g, t);
+    if (late_scale(p) != 1) multiply_tile(*t, g->d_scores, late_scale(p));
     if (p->softcap) {
         EACH_VECTOR(*t) {
             vec x = load(g->d_scores + at);

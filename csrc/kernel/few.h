@@ -6,19 +6,24 @@ enum {
     FEW_SUMS = VALUE_ROWS * VALUE_VECTORS >= 16 ? 16 : 8,
 };
 
+// For dot products the scaled queries lie as [four rows][vector of features][row], which one
+// pointer walks through. For additive scores they lie row by row, and w follows them.
 static void start_few(workspace *w) {
     const fa_problem *p = w->problem;
     matrix q = queries_of(&p->q, &w->now->sequence, p->features);
     ptrdiff_t offsets[FA_FEW_ROWS], stride = padded(p->features);
     find_rows(offsets, &p->q, w->rows, w->row_count);
-    pack(by_rows(w->queries, stride), &q, offsets, w->row_count);
+    pack(by_rows(p->additive.data ? w->queries : w->keys, stride), &q, offsets, w->row_count);
     if (p->additive.data) {
         matrix weights = {p->additive.data, p->additive.type, 0, p->additive.column, q.columns};
         pack(by_rows(w->queries + FA_FEW_ROWS * stride, stride), &weights, NULL, 1);
         return;
     }
-    for (ptrdiff_t at = 0; at < w->row_count * stride; at += LANES)
-        store(w->queries + at, load(w->queries + at) * splat((real)p->scale));
+    vec scale = splat(early_scale(p));
+    for (int r = 0; r < w->row_count; r++)
+        for (ptrdiff_t c = 0; c < stride; c += LANES)
+            store(w->queries + (r & -4) * stride + 4 * c + r % 4 * LANES,
+                  load(w->keys + r * stride + c) * scale);
 }
 
 // Rows go four at a time, and the last one or two alone. Three are computed as four.
@@ -34,26 +39,37 @@ typedef struct {
     real *scores;
 } dot_problem;
 
+INLINE void dot_step(fa_type type, int rows, int keys, vec sums[4][8], const real *queries,
+                     const char *key, ptrdiff_t stride) {
+    vec q[4];
+    UNROLLED(r, rows) q[r] = load(queries + r * LANES);
+    UNROLLED(j, keys) {
+        vec x = load_as(type, key + j * stride);
+        UNROLLED(r, rows) sums[r][j] = accumulate(x, q[r], sums[r][j]);
+    }
+}
+
 INLINE void dot_group(fa_type type, int rows, int keys, dot_problem d, pacer *pace) {
+    const ptrdiff_t size = LANES * fa_type_size(type);
+    const int unroll = 8 / keys;
     vec partial[4][KEY_GROUP];
     for (int first = 0; first < KEY_GROUP; first += keys) {
         vec sums[4][8];
         UNROLLED(r, rows)
             UNROLLED(j, keys) sums[r][j] = splat(0);
         const char *key = d.keys + first * d.key_stride;
-        for (int start = 0; start < d.features; start += 8 / keys * LANES) {
-            keep_pace(pace, keys * (int)fa_min(8 / keys, (d.features - start) / LANES));
-            UNROLLED(step, 8 / keys) {
-                int c = start + step * LANES;
-                if (c >= d.features) continue;
-                vec q[4];
-                UNROLLED(r, rows) q[r] = load(d.queries + (ptrdiff_t)r * d.features + c);
-                UNROLLED(j, keys) {
-                    vec x = load_as(type, key + j * d.key_stride + c * fa_type_size(type));
-                    UNROLLED(r, rows) sums[r][j] = accumulate(x, q[r], sums[r][j]);
-                }
-            }
+        const real *q = d.queries;
+        int left = d.features;
+        for (; left >= unroll * LANES;
+             left -= unroll * LANES, q += unroll * 4 * LANES, key += unroll * size) {
+            keep_pace(pace, 8);
+            UNROLLED(i, unroll)
+                dot_step(type, rows, keys, sums, q + i * 4 * LANES, key + i * size, d.key_stride);
+            OPAQUE(key);
         }
+        if (left) keep_pace(pace, keys * left / LANES);
+        for (; left; left -= LANES, q += 4 * LANES, key += size)
+            dot_step(type, rows, keys, sums, q, key, d.key_stride);
         UNROLLED(r, rows)
             UNROLLED(j, keys) partial[r][first + j] = sums[r][j];
     }

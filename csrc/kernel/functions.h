@@ -11,12 +11,13 @@ INLINE void transpose(vec block[LANES]) {
 
 // Lane i of the result is the sum of the lanes of block[i], which is overwritten.
 INLINE vec sum_each(vec block[LANES]) {
-    UNROLLED(level, LANE_BITS)
-        UNROLLED(i, LANES / 2) {
-            if (i >= LANES / 2 >> level) continue;
-            vec a = block[2 * i], b = block[2 * i + 1];
-            exchange(&a, &b, (int)sizeof(real) << level);
-            block[i] = a + b;
+    UNROLLED(round, LANE_BITS)
+        UNROLLED(i, LANES) {
+            // Single elements go last, when few vectors are left: they cost the most to exchange.
+            int step = 1 << (round + 1) % LANE_BITS, merged = (2 << round) - 2;
+            if (i & (step | merged)) continue;
+            exchange(&block[i], &block[i | step], step * (int)sizeof(real));
+            block[i] += block[i | step];
         }
     return block[0];
 }

@@ -10,7 +10,7 @@ static void start_many(workspace *w) {
         ptrdiff_t offsets[PANEL_ROWS];
         find_rows(offsets, &p->q, w->rows + first, count);
         real *panel = w->queries + first / PANEL_ROWS * panel_size(p->features);
-        pack_transposed(panel, PANEL_ROWS, &q, offsets, count, w->pairs ? 1 : (real)p->scale);
+        pack_transposed(panel, PANEL_ROWS, &q, offsets, count, w->pairs ? 1 : early_scale(p));
     }
 }
 
@@ -70,7 +70,7 @@ static void absorb_tile(workspace *w, state s, int panel, const tile *t, const o
                       .vectors = padded(t->row_count) / LANES,
                       .depth = o->depth};
     if (HAS_PAIRS && w->pairs)
-        multiply_score_pairs(&scores, *t, (real)p->scale, &w->wishes);
+        multiply_score_pairs(&scores, *t, early_scale(p), &w->wishes);
     else
         multiply_scores(&scores, &w->wishes);
     adjust_scores(t);

@@ -25,7 +25,7 @@ static void pair_rows(packed m, int rows, int columns) {
 // The scale comes after the product, since scaled queries would no longer be bfloat16.
 OUTLINE void multiply_score_pairs(const product *p, tile t, real scale, wish_list *wishes) {
     multiply_scores_as(true, *p, wishes);
-    EACH_VECTOR(t) store(t.scores + at, load(t.scores + at) * splat(scale));
+    multiply_tile(t, t.scores, scale);
 }
 
 OUTLINE void multiply_value_pairs(const product *p, wish_list *wishes) {

@@ -97,6 +97,23 @@ INLINE bool open_tile(tile *t, int64_t first, int64_t end) {
            load_bias(t);
 }
 
+// The scale is applied to the queries. One that `real` cannot hold is applied as two equal factors,
+// the second of them to the scores.
+INLINE real late_scale(const fa_problem *p) {
+    double size = fabs(p->scale);
+    if (FA_DOUBLE || size == 0 || (size > 1e-30 && size < 1e30)) return 1;
+    return (real)(size < 1e76 ? sqrt(size) : 1e38);
+}
+
+INLINE real early_scale(const fa_problem *p) {
+    real late = late_scale(p);
+    return late == 1 ? (real)p->scale : p->scale < 0 ? -late : late;
+}
+
+INLINE void multiply_tile(tile t, real *values, real factor) {
+    EACH_VECTOR(t) store(values + at, load(values + at) * splat(factor));
+}
+
 INLINE void cap_lines(int count, tile t, ptrdiff_t at, real cap) {
     vec x[CHAINS];
     UNROLLED(i, count) x[i] = load(t.scores + at + i * t.stride) * splat(1 / cap);
@@ -160,6 +177,7 @@ INLINE void hide_outside(tile t, int64_t first, int64_t end) {
 INLINE void adjust_scores_as(bool rows_across, tile t) {
     const fa_problem *p = t.sequence->problem;
     t.rows_across = rows_across;
+    if (late_scale(p) != 1) multiply_tile(t, t.scores, late_scale(p));
     if (p->softcap) cap_scores(t, p->softcap);
     if (p->slopes.data) add_alibi(t, &p->slopes);
     if (t.biased) add_bias(t);

@@ -20,9 +20,9 @@ INLINE vec minimum(vec a, vec b) { return _mm256_min_ps(a, b); }
 // Left to itself, GCC moves sums between registers, and loads operands twice.
 INLINE vec accumulate(vec a, vec b, vec sum) {
 #if FA_DOUBLE
-    __asm__("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    __asm__ volatile("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 #else
-    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 #endif
     return sum;
 }
