@@ -33,19 +33,19 @@ typedef struct job {
 
 static volatile float unknown = 0.5f;
 
-#define DEFINE_FMA_PIECE(name, real)                                                               \
-    static double name(const job *work, int64_t index) {                                           \
-        typedef real vec __attribute__((vector_size(WIDTH)));                                      \
-        (void)work, (void)index;                                                                   \
-        vec x = (vec){0} + (real)unknown, sum[SUMS];                                               \
-        _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; i++) sum[i] = x + (real)i;              \
-        for (int step = 0; step < STEPS; step++) {                                                 \
-            _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; i++) sum[i] = sum[i] * x + x;       \
-        }                                                                                          \
-        _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; i++) x += sum[i];                       \
-        double total = 0;                                                                          \
-        for (size_t lane = 0; lane < WIDTH / sizeof(real); lane++) total += x[lane];               \
-        return total;                                                                              \
+#define DEFINE_FMA_PIECE(name, real)                                                         \
+    static double name(const job *work, int64_t index) {                                     \
+        typedef real vec __attribute__((vector_size(WIDTH)));                                \
+        (void)work, (void)index;                                                             \
+        vec x = (vec){0} + (real)unknown, sum[SUMS];                                         \
+        _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; i++) sum[i] = x + (real)i;        \
+        for (int step = 0; step < STEPS; step++) {                                           \
+            _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; i++) sum[i] = sum[i] * x + x; \
+        }                                                                                    \
+        _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; i++) x += sum[i];                 \
+        double total = 0;                                                                    \
+        for (size_t lane = 0; lane < WIDTH / sizeof(real); lane++) total += x[lane];         \
+        return total;                                                                        \
     }
 DEFINE_FMA_PIECE(fma_float, float)
 DEFINE_FMA_PIECE(fma_double, double)

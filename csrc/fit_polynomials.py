@@ -12,7 +12,7 @@ LN2 = Decimal(2).ln()
 
 
 def solve(rows: list[list[Decimal]]) -> list[Decimal]:
-    """Solve an augmented system by elimination; NumPy's float64 is too short for the float64 fits."""
+    """Solve an augmented system by elimination; float64 is too short for its own fits."""
     for i, pivot in enumerate(rows):
         for row in rows:
             if row is not pivot:

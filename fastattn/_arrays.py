@@ -163,7 +163,7 @@ def boundaries(name: str, x: _Integers, tokens: int) -> _Integers:
     if falls.any():
         at = int(falls.argmax())
         raise ValueError(
-            f"{name} falls from {x[at]} to {x[at + 1]}, but must be the running total of the lengths"
+            f"{name} falls from {x[at]} to {x[at + 1]}, but must be a running total of lengths"
         )
     return x
 

@@ -3,12 +3,12 @@
 
 static void start_many(workspace *w) {
     const fa_problem *p = w->problem;
-    matrix q = queries_of(&p->q, &w->now->sequence, p->features);
-    if (HAS_PAIRS && w->pairs) q = as_words(q);
     for (int first = 0; first < w->row_count; first += PANEL_ROWS) {
         int count = (int)fa_min(PANEL_ROWS, w->row_count - first);
         ptrdiff_t offsets[PANEL_ROWS];
         find_rows(offsets, &p->q, w->rows + first, count);
+        matrix q = queries_of(&p->q, &w->now->sequence, p->features);
+        if (HAS_PAIRS && w->pairs) q = as_words(q, offsets, padded(count), w->keys);
         real *panel = w->queries + first / PANEL_ROWS * panel_size(p->features);
         pack_transposed(panel, PANEL_ROWS, &q, offsets, count, w->pairs ? 1 : early_scale(p));
     }
@@ -42,7 +42,7 @@ typedef struct {
 // those are packed too, once enough panels use them.
 static operands load_operands(workspace *w, int64_t first, int count) {
     matrix k = from_row(w->now->k, first), v = from_row(w->now->v, first);
-    if (HAS_PAIRS && w->pairs) k = as_words(k);
+    if (HAS_PAIRS && w->pairs) k = as_words(k, NULL, count, w->keys);
     operands o = {first, w->keys, padded(k.columns), k.columns, by_blocks(w->values, TILE_KEYS),
                   false};
     ptrdiff_t size = sizeof(real);

@@ -3,10 +3,20 @@
 
 INLINE bool can_use_pairs(const fa_problem *p) {
     return HAS_PAIRS && p->q.type == FA_BFLOAT16 && p->k.type == FA_BFLOAT16 &&
-           p->v.type == FA_BFLOAT16 && p->q.column == 2 && p->k.column == 2 && p->features % 2 == 0;
+           p->v.type == FA_BFLOAT16 && p->features % 2 == 0;
 }
 
-INLINE matrix as_words(matrix m) {
+// Rows whose elements lie apart are first gathered in `scratch`, and any `offsets` follow them.
+static matrix as_words(matrix m, ptrdiff_t *offsets, int rows, void *scratch) {
+    if (m.column != 2) {
+        char *to = scratch;
+        for (int r = 0; r < rows; r++) {
+            const char *line = m.data + (offsets ? offsets[r] : r * m.row);
+            if (offsets) offsets[r] = to - (char *)scratch;
+            for (int c = 0; c < m.columns; c++, to += 2) memcpy(to, line + c * m.column, 2);
+        }
+        m.data = scratch, m.row = 2 * m.columns;
+    }
     m.type = FA_FLOAT32, m.column = 4, m.columns /= 2;
     return m;
 }
