@@ -51,8 +51,7 @@ def tail(t: Decimal) -> Decimal:
 
 
 if __name__ == "__main__":
-    for count in (5, 11):
-        fit("exp", slope, lambda f: f / (f * LN2).exp(), (-0.5, 0.5), count)
+    fit("exp", slope, lambda f: f / (f * LN2).exp(), (-0.5, 0.5), 5)
     for count in (6, 11):
         fit("expm1", slope, lambda f: 1 / slope(f), (-0.5, 0.5), count)
     fit("normal tail", tail, lambda t: 1 / tail(t), (1 / (1 + 14 / 4), 1), 9)

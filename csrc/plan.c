@@ -145,7 +145,7 @@ static bool cut_backward(fa_plan *plan, const fa_sequence *s, fa_piece whole, do
     if (!whole.rows || !s->keys) return true;
     int64_t step = plan->kernels->backward_keys, steps = fa_blocks(s->keys, step);
     int64_t key_bytes = (3 * p->features + 2 * p->value_features) * fa_type_size(p->arithmetic);
-    int64_t most = fa_max(1, PIECE_BYTES * 3 / 2 / key_bytes / step);
+    int64_t most = fa_max(1, PIECE_BYTES * 5 / 2 / key_bytes / step);
     // A broadcast bias is summed block by block, so those blocks must not depend on the threads.
     int64_t pieces = p->d_bias.data ? fa_blocks(steps, fa_min(most, 2))
                                     : count_pieces(plan, whole.cost, share, steps, 2, most);

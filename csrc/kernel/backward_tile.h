@@ -142,19 +142,31 @@ static void load_keys(gradient_space *g) {
     memset(g->d_bias, 0, sizeof(real) * (size_t)(d_bias_lines(p) * count));
 }
 
-// Turns scores into weights, and the weights' gradient into the scores'.
-OUTLINE void differentiate(const gradient_space *g, tile t) {
-    real *d_scores = g->d_scores;
-    t.rows_across = true, t.stride = BACKWARD_ROWS;
-    for (int lane = 0; lane < t.row_count; lane += LANES) {
+// Turns scores into weights, and the weights' gradient into the scores', for `count` keys.
+INLINE void differentiate_keys(int count, real *scores, real *d_scores, vec max, vec inverse,
+                               vec delta) {
+    vec x[CHAINS];
+    UNROLLED(i, count) x[i] = load(scores + i * BACKWARD_ROWS) - max;
+    exp_neg_each(count, x);
+    UNROLLED(i, count) {
+        int at = i * BACKWARD_ROWS;
+        vec weight = x[i] * inverse;
+        bits visible = (bits)(load(scores + at) != splat(-INFINITY));
+        store(scores + at, (vec)((bits)weight & visible));
+        store(d_scores + at, (vec)((bits)(weight * (load(d_scores + at) - delta)) & visible));
+    }
+}
+
+OUTLINE void differentiate(const gradient_space *g, int keys) {
+    real *scores = g->weights, *d_scores = g->d_scores;
+    for (int lane = 0; lane < g->row_count; lane += LANES) {
         vec max = load(g->max + lane), inverse = load(g->inverse_sum + lane),
             delta = load(g->delta + lane);
-        for (ptrdiff_t at = lane; at < t.keys * t.stride; at += t.stride) {
-            vec score = load(t.scores + at), weight = exp_neg(score - max) * inverse;
-            bits visible = (bits)(score != splat(-INFINITY));
-            store(t.scores + at, (vec)((bits)weight & visible));
-            store(d_scores + at, (vec)((bits)(weight * (load(d_scores + at) - delta)) & visible));
-        }
+        int at = lane, left = keys;
+        for (; left >= CHAINS; left -= CHAINS, at += CHAINS * BACKWARD_ROWS)
+            differentiate_keys(CHAINS, scores + at, d_scores + at, max, inverse, delta);
+        for (; left; left--, at += BACKWARD_ROWS)
+            differentiate_keys(1, scores + at, d_scores + at, max, inverse, delta);
     }
 }
 
@@ -207,7 +219,7 @@ static void backward_tile(gradient_space *g, const tile *t) {
     scores.depth = (int)p->value_features;
     multiply_scores(&scores, &g->wishes);
     if (p->dropout) drop(t, g->d_scores);
-    differentiate(g, *t);
+    differentiate(g, t->keys);
     if (p->dropout) drop(t, g->weights);
     if (p->d_bias.data) add_d_bias(g, t);
     if (late_scale(p) != 1) multiply_tile(*t, g->d_scores, late_scale(p));
