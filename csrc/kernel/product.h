@@ -101,7 +101,8 @@ INLINE void multiply(form f, product p, wish_list *wishes) {
          p.vectors -= f.vectors, p.b += p.b_block, p.c += f.vectors * LANES)
         multiply_column(f, p, wishes);
     UNROLLED(i, f.vectors - 1) {
-        int rows = 2 * (i + 1) <= f.vectors ? MOST_BLOCK_ROWS : f.rows;
+        int rows = f.rows * f.vectors / (i + 1);
+        if (rows > MOST_BLOCK_ROWS) rows = MOST_BLOCK_ROWS;
         if (p.vectors == i + 1) multiply_column(resized(f, rows, i + 1), p, wishes);
     }
 }

@@ -2,10 +2,11 @@
 
 cdef enum:
     MOST_DIMS = FA_MAX_AXES + 3
+    SMALL_RESULT = 1 << 16  # bytes; NumPy gives larger ones huge pages where it can
     OTHER_INTEGER = FA_INT64 + 1  # never reaches C
 
 cdef object ndarray = np.ndarray, np_empty = np.empty, np_zeros = np.zeros
-cdef object BYTE = np.dtype(np.uint8)
+cdef object BYTE = np.dtype(np.uint8), FLOAT32 = np.dtype(np.float32)
 cdef tuple TYPE_NAMES = ("float32", "float64", "float16", "bfloat16", "bool", "int64")
 cdef list DTYPES = [None if name == "bfloat16" else np.dtype(name) for name in TYPE_NAMES]
 cdef dict KINDS = {np.dtype(code): OTHER_INTEGER for code in np.typecodes["AllInteger"]}
@@ -61,7 +62,7 @@ cdef class Array:
 
     def numpy(self):
         """Return a NumPy view."""
-        if self.has_buffer:
+        if type(self.owner) is ndarray:
             return self.owner
         view = np.asarray(self)
         return view.view(dtype_of(FA_BFLOAT16)) if self.kind == FA_BFLOAT16 else view
@@ -165,7 +166,10 @@ cpdef Array read(str name, object x):
         if not isinstance(x, ndarray) and hasattr(x, "__dlpack__"):
             return from_capsule(name, _arrays.export(name, x), False)
         x = _arrays.as_numpy(name, x)
-    kind = KINDS.get(x.dtype)
+    dtype = x.dtype
+    if dtype is FLOAT32:
+        return from_numpy(name, x, FA_FLOAT32)
+    kind = KINDS.get(dtype)
     if kind is None:
         x = _arrays.as_numpy(name, x)
         if x.dtype.name == "bfloat16":
@@ -197,6 +201,21 @@ def integers(str name, x):
     return _arrays.as_int64(name, read(name, x).numpy())
 
 
+@cython.final
+@cython.no_gc
+cdef class Block:
+    """The memory of a small result, which costs less to get than an array of bytes."""
+
+    cdef char *memory
+    cdef Py_ssize_t size
+
+    def __dealloc__(self):
+        PyMem_Free(self.memory)
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        PyBuffer_FillInfo(view, self, self.memory + (-<uintptr_t>self.memory & 63), self.size, 0, flags)
+
+
 cdef Array allocate(tuple shape, int kind, bint zeroed):
     """Return a C-contiguous array that is aligned to 64 bytes."""
     cdef Array a = Array.__new__(Array)
@@ -209,6 +228,15 @@ cdef Array allocate(tuple shape, int kind, bint zeroed):
         overflow |= multiply_overflows(size, a.sizes[i], &size)
     if overflow or size >> 62:
         raise MemoryError(f"cannot allocate a result of shape {shape}")
+    cdef Block block
+    if size <= SMALL_RESULT and not zeroed:
+        block = Block.__new__(Block)
+        block.memory, block.size = <char *>PyMem_Malloc(size + 64), size
+        if not block.memory:
+            raise MemoryError(f"cannot allocate a result of shape {shape}")
+        a.data = block.memory + (-<uintptr_t>block.memory & 63)
+        a.owner = ndarray(shape, dtype_of(kind), block)
+        return a
     raw = (np_zeros if zeroed else np_empty)(size + 64, BYTE)
     PyObject_GetBuffer(raw, &a.buffer, PyBUF_STRIDES)
     a.has_buffer = True

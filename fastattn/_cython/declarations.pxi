@@ -10,6 +10,9 @@ from libc.string cimport memcpy, memset
 cdef extern from "Python.h":
     enum: PyBUF_STRIDES
     int PyObject_GetBuffer(object, Py_buffer *, int) except -1
+    int PyBuffer_FillInfo(Py_buffer *, object, void *, Py_ssize_t, int, int) except -1
+    void *PyMem_Malloc(size_t)
+    void PyMem_Free(void *)
     void PyBuffer_Release(Py_buffer *)
     int PyCapsule_IsValid(object, const char *)
     void *PyCapsule_GetPointer(object, const char *) except NULL
