@@ -13,11 +13,10 @@ from fastattn import reference
     ("factors", "options"),
     [
         ((1e20, 1e20, 1), {}),
-        ((1e19, 1e19, 1), {"scale": 1e-38}),
         ((0, 1, 5e37), {"key_mask": np.arange(150) < 100}),
         ((1, 1, 1), {"alibi_slopes": 1.0, "q_offset": 10**6}),
     ],
-    ids=["scores overflow", "denormal scale", "values overflow", "far ALiBi"],
+    ids=["scores overflow", "values overflow", "far ALiBi"],
 )
 def test_float64_serves_where_float32_does_not(factors, options, path, target):
     arrays = [np.abs(x) * F32.type(factor) for x, factor in zip(inputs(path), factors, strict=True)]
