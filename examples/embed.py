@@ -7,14 +7,17 @@ import argparse
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from fastattn.layers import EncoderLayer
 
+Array = NDArray[Any]
 REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"
 LONGEST = 256  # tokens; the model's publishers cut a text here
 SENTENCES = [
@@ -32,7 +35,7 @@ NAMES = {
 }
 
 
-def bert_layer(weights, prefix, config):
+def bert_layer(weights: dict[str, Array], prefix: str, config: dict[str, Any]) -> EncoderLayer:
     renamed = {}
     for kind in "weight", "bias":
         qkv = [weights[f"{prefix}attention.self.{n}.{kind}"] for n in ("query", "key", "value")]
@@ -48,7 +51,7 @@ def bert_layer(weights, prefix, config):
 
 
 class MiniLM:
-    def __init__(self):
+    def __init__(self) -> None:
         config = json.loads(Path(hf_hub_download(REPOSITORY, "config.json")).read_text())
         self.tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
         self.tokenizer.enable_padding()
@@ -61,7 +64,7 @@ class MiniLM:
             for i in range(config["num_hidden_layers"])
         ]
 
-    def inputs(self, encodings):
+    def inputs(self, encodings: list[Encoding]) -> Array:
         """Return the vectors that enter the first layer."""
         ids, tables = np.array([e.ids for e in encodings]), self.tables
         x = tables["word_embeddings.weight"][ids] + tables["token_type_embeddings.weight"][0]
@@ -69,7 +72,7 @@ class MiniLM:
         x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + self.eps)
         return x * tables["LayerNorm.weight"] + tables["LayerNorm.bias"]
 
-    def embed(self, sentences):
+    def embed(self, sentences: list[str]) -> Array:
         """Return a unit vector for each sentence: the direction of its tokens' mean."""
         encodings = self.tokenizer.encode_batch(sentences)
         x, real = self.inputs(encodings), np.array([e.attention_mask for e in encodings], bool)
@@ -78,7 +81,7 @@ class MiniLM:
         total = x.sum(axis=1, where=real[..., None])
         return total / np.linalg.norm(total, axis=1, keepdims=True)
 
-    def attention(self, sentence):
+    def attention(self, sentence: str) -> tuple[list[str], Array]:
         """Return a sentence's tokens, and the weights as (layers, heads, tokens, tokens)."""
         encoding = self.tokenizer.encode(sentence)
         x, maps = self.inputs([encoding])[0], []
@@ -88,17 +91,18 @@ class MiniLM:
         return encoding.tokens, np.stack(maps)
 
 
-def draw(model, sentence, path, heads=((0, 2), (2, 1), (5, 11))):
+def draw(model: MiniLM, sentence: str, path: str) -> None:
     """Save a picture of some (layer, head) pairs."""
     from fastattn.plot import attention_map
 
+    heads = (0, 2), (2, 1), (5, 11)
     tokens, maps = model.attention(sentence)
     titles = [f"layer {layer}, head {head}" for layer, head in heads]
     figure = attention_map([maps[h] for h in heads], tokens, tokens, head_titles=titles, columns=3)
     figure.savefig(path)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sentences", nargs="*", default=SENTENCES)
     parser.add_argument("--map", metavar="FILE", help="draw three heads on the first sentence")

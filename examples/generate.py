@@ -7,15 +7,20 @@ import argparse
 import json
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
 from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from fastattn import KVCache
+
+Array = NDArray[Any]
 
 
 class SmolLM2:
@@ -27,7 +32,7 @@ class SmolLM2:
         "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
     )
 
-    def __init__(self, config, weights):
+    def __init__(self, config: dict[str, Any], weights: dict[str, Array]) -> None:
         self.weights = {name.removeprefix("model."): w for name, w in weights.items()}
         self.eps, self.longest = config["rms_norm_eps"], config["max_position_embeddings"]
         self.head_dim = D = config["hidden_size"] // config["num_attention_heads"]
@@ -35,19 +40,19 @@ class SmolLM2:
         kv_heads, layers = config["num_key_value_heads"], config["num_hidden_layers"]
         self.caches = [KVCache(1, kv_heads, D) for _ in range(layers)]
 
-    def linear(self, x, name):
+    def linear(self, x: Array, name: str) -> Array:
         return x @ self.weights[f"{name}.weight"].T
 
-    def norm(self, x, name):
+    def norm(self, x: Array, name: str) -> Array:
         rms = np.sqrt((x * x).mean(-1, keepdims=True) + self.eps)
         return x / rms * self.weights[f"{name}.weight"]
 
-    def __call__(self, tokens, positions):
+    def __call__(self, tokens: list[int], positions: Array) -> Array:
         """Add `tokens` to the caches, and return the scores of the next token."""
         angles = positions[:, None, None] * self.frequencies
         cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
 
-        def rotate(x):
+        def rotate(x: Array) -> Array:
             a, b = x[..., : self.head_dim // 2], x[..., self.head_dim // 2 :]
             return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
@@ -71,20 +76,20 @@ class DistilGPT2:
 
     repository, template = "distilbert/distilgpt2", "{}"
 
-    def __init__(self, config, weights):
+    def __init__(self, config: dict[str, Any], weights: dict[str, Array]) -> None:
         self.weights = {name.removeprefix("transformer."): w for name, w in weights.items()}
         self.eps, self.longest = config["layer_norm_epsilon"], config["n_positions"]
         self.heads = H = config["n_head"]
         self.caches = [KVCache(1, H, config["n_embd"] // H) for _ in range(config["n_layer"])]
 
-    def linear(self, x, name):
+    def linear(self, x: Array, name: str) -> Array:
         return x @ self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]
 
-    def norm(self, x, name):
+    def norm(self, x: Array, name: str) -> Array:
         x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + self.eps)
         return x * self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]
 
-    def __call__(self, tokens, positions):
+    def __call__(self, tokens: list[int], positions: Array) -> Array:
         x = self.weights["wte.weight"][tokens] + self.weights["wpe.weight"][positions]
         for i, cache in enumerate(self.caches):
             qkv = self.linear(self.norm(x, f"h.{i}.ln_1"), f"h.{i}.attn.c_attn")
@@ -100,14 +105,14 @@ class DistilGPT2:
 MODELS = {"smollm2": SmolLM2, "distilgpt2": DistilGPT2}
 
 
-def as_float32(tensor):
+def as_float32(tensor: dict[str, Any]) -> Array:
     if tensor["dtype"] == "BF16":  # NumPy lacks this type, which is the top half of a float32.
         bits = np.frombuffer(tensor["data"], np.uint16).astype(np.uint32) << 16
         return bits.view(np.float32).reshape(tensor["shape"])
     return np.frombuffer(tensor["data"], np.float32).reshape(tensor["shape"])
 
 
-def load(name):
+def load(name: str) -> tuple[SmolLM2 | DistilGPT2, Tokenizer, int]:
     """Return a model, its tokenizer and the token that ends a text."""
     config, tokenizer, weights = (
         Path(hf_hub_download(MODELS[name].repository, file)).read_bytes()
@@ -118,7 +123,7 @@ def load(name):
     return MODELS[name](config, weights), Tokenizer.from_buffer(tokenizer), config["eos_token_id"]
 
 
-def generate(model, tokens, count, end):
+def generate(model: SmolLM2 | DistilGPT2, tokens: list[int], count: int, end: int) -> Iterator[int]:
     """Yield up to `count` tokens that follow `tokens`. Only the first step reads all of those."""
     for cache in model.caches:
         cache.truncate(0)
@@ -131,7 +136,7 @@ def generate(model, tokens, count, end):
         done, tokens = done + len(tokens), [best]
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
     parser.add_argument("--model", choices=MODELS, default="smollm2", help="default: %(default)s")
