@@ -90,3 +90,9 @@ def test_an_earlier_call_leaves_no_trace(shape, target):
     want = everything(q, k, v, causal=True)
     everything(*(np.full_like(x, np.nan) for x in inputs(**SHAPES[shape])))
     assert_same(everything(q, k, v, causal=True), want)
+
+
+def test_a_cache_too_large_for_the_cpu_changes_no_bit(target):
+    q, k, v = inputs(batch=(1,), H=1, L=1, S=1000, D=64)
+    many = fastattn.attention(np.broadcast_to(q, (64, 1, 1, 64)), k, v)
+    assert_same(many, np.broadcast_to(fastattn.attention(q, k, v), many.shape))

@@ -128,6 +128,8 @@ static void forward(fa_worker *worker) {
     w.pairs = plan->pass == FA_PASS_FORWARD && can_use_pairs(p), w.careful = false;
     w.looks_ahead =
         (double)plan->units * (double)(p->queries + p->keys) * (double)p->features > 1 << 15;
+    double bytes = (double)p->keys * (double)(p->features + p->value_features) * sizeof(real);
+    w.from_memory = (double)plan->units * bytes > 24 << 20;
     int64_t last_early = plan->tasks - 4 * (plan->threads - 1);
     assignment slots[2];
     w.now = assign(slots, plan, fa_claim(worker));

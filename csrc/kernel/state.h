@@ -34,6 +34,7 @@ typedef struct {
     bool pairs;        // multiply in bfloat16 pairs
     bool careful;      // keep values that are not finite out of the product
     bool looks_ahead;  // the problem is too large to be in cache already
+    bool from_memory;  // its keys and values are too large for any cache
     fa_row *rows;
     fa_band *bands;  // one for each panel
     bool *started;   // a panel's `out` has been written
