@@ -13,7 +13,8 @@ enum {
     MOST_CHUNKED_ROWS = 256,  // more rows than this give threads enough to share
 };
 
-int fa_threads_for(double cost, int most) {
+// How many threads are worth waking for `cost` multiply-adds.
+static int threads_for(double cost, int most) {
     return cost >= (double)most * THREAD_COST ? most
                                               : (int)fa_max(1, (int64_t)(cost / THREAD_COST));
 }
@@ -30,7 +31,7 @@ bool fa_worth_threads(const fa_problem *p) {
     double units = (double)fa_batch_size(&p->batch) * (double)p->kv_heads;
     double rows =
         (double)(p->picked ? p->picked_count : p->queries) * (double)(p->heads / p->kv_heads);
-    return fa_threads_for(units * tile_cost(p, rows, (double)p->keys) * 3, 2) > 1;
+    return threads_for(units * tile_cost(p, rows, (double)p->keys) * 3, 2) > 1;
 }
 
 static int64_t row_count(const fa_sequence *s) {
@@ -200,8 +201,7 @@ bool fa_make_plan(fa_plan *plan, const fa_problem *p, const fa_kernels *kernels,
     if (p->runner.threads > 1) {
         for (int64_t i = 0; i < sequences; i++)
             total += open_whole(plan, &s, i).cost * (double)plan->units;
-        plan->threads =
-            fa_threads_for(total * (pass == FA_PASS_BACKWARD ? 3 : 1), p->runner.threads);
+        plan->threads = threads_for(total * (pass == FA_PASS_BACKWARD ? 3 : 1), p->runner.threads);
     }
     for (int64_t i = 0; i < sequences; i++) {
         fa_piece whole = open_whole(plan, &s, i);

@@ -84,8 +84,7 @@ bool fa_make_plan(fa_plan *plan, const fa_problem *problem, const fa_kernels *ke
 void fa_release_plan(fa_plan *plan);
 fa_task fa_find_task(const fa_plan *plan, int64_t number);
 
-// How many threads are worth waking for `cost` multiply-adds.
-int fa_threads_for(double cost, int most);
+// fa_wants_threads, for a caller that has set the floating-point state.
 bool fa_worth_threads(const fa_problem *problem);
 
 // Elementwise passes give each task about this many elements.

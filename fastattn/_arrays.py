@@ -132,6 +132,12 @@ def as_int64(name: str, x: NDArray[Any]) -> _Integers:
     return x.astype(np.int64, order="C")
 
 
+def as_integer(name: str, x: object) -> int:
+    if isinstance(x, bool) or not isinstance(x, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {describe(x)}")
+    return int(x)
+
+
 def as_number(name: str, x: Any) -> float:
     """Accept a real number of any library, or an array of no axes that holds one."""
     if getattr(x, "requires_grad", False):

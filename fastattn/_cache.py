@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -225,11 +224,10 @@ def _align(
 
 
 def _size(name: str, x: object, least: int, most: int = 2**62) -> int:
-    if isinstance(x, bool) or not isinstance(x, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {_arrays.describe(x)}")
-    if not least <= int(x) <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, not {x}")
-    return int(x)
+    size = _arrays.as_integer(name, x)
+    if not least <= size <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {size}")
+    return size
 
 
 def _storage_type(dtype: Any) -> np.dtype[Any]:

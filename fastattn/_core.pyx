@@ -7,7 +7,6 @@
 
 cimport cython
 
-import numbers
 import os
 import sys
 import threading

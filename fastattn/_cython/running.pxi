@@ -14,11 +14,7 @@ fa_init()
 
 
 cdef object whole_number(str name, object x):
-    if type(x) is int:
-        return x
-    if isinstance(x, bool) or not isinstance(x, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {_arrays.describe(x)}")
-    return int(x)
+    return x if type(x) is int else _arrays.as_integer(name, x)
 
 
 cdef object thread_count(str name, object x):

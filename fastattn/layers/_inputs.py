@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._arrays import as_integer
+
 Floats = NDArray[np.floating[Any]]
 
 _OPTIONS = frozenset(
@@ -92,11 +94,10 @@ def batch_shape(**arrays: Floats) -> tuple[int, ...]:
 
 
 def integer(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return int(value)
+    number = as_integer(name, value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
 
 
 def flag(name: str, value: Any) -> bool:
