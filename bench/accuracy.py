@@ -13,8 +13,8 @@ import numpy as np
 
 import fastattn
 
-from . import command
-from .problems import Array, dtype_named
+from .lib import command
+from .lib.problems import Array, dtype_named
 
 
 class Case(NamedTuple):
@@ -68,7 +68,7 @@ def _ours(arrays: list[Array], causal: bool) -> list[Array]:
 def _pytorch(arrays: list[Array], causal: bool) -> list[Array]:
     import torch
 
-    from .peers.torch import array, sdpa, tensor
+    from .lib.peers.torch import array, sdpa, tensor
 
     leaves = [tensor(x).requires_grad_() for x in arrays[:3]]
     out = sdpa(*leaves, is_causal=causal)

@@ -9,11 +9,12 @@ import numpy as np
 
 import fastattn
 
-from . import command, targets
-from .contest import measure
-from .problems import TOLERANCE, WORKLOADS, Array, Problem, normal, placed
-from .results import judged, results_table
-from .timing import Call
+from . import targets
+from .lib import command
+from .lib.contest import measure
+from .lib.problems import TOLERANCE, WORKLOADS, Array, Problem, normal, placed
+from .lib.results import judged, results_table
+from .lib.timing import Call
 
 NAMES = ("out", "dq", "dk", "dv")
 WORK = 3.5  # two products forward and five backward

@@ -15,12 +15,12 @@ import numpy as np
 import fastattn
 from fastattn.layers import EncoderLayer, NonLocalBlock
 
-from . import command
+from .lib import command
+from .lib.problems import TOLERANCE, normal
+from .lib.results import judged, results_table
+from .lib.timing import Call, take_turns
 from .memory import _status
-from .problems import TOLERANCE, normal
-from .results import judged, results_table
 from .targets import NONE, Target
-from .timing import Call, take_turns
 
 Calls = dict[str, Call]  # ours first, then each of PyTorch's forms
 

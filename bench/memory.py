@@ -15,10 +15,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import fastattn
 
-from . import command, targets
-from .checking import Checker
-from .peers import PEERS, builders
-from .problems import Form, Problem, Shape, normal
+from . import targets
+from .lib import command
+from .lib.checking import Checker
+from .lib.peers import PEERS, builders
+from .lib.problems import Form, Problem, Shape, normal
 
 LONGEST = 65536
 ROWS = {str(length): (length, "plain") for length in (1024, 2048, 4096, 8192, 16384, LONGEST)}

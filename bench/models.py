@@ -15,10 +15,10 @@ from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Any
 
-from . import command
-from .results import judged, results_table
+from .lib import command
+from .lib.results import judged, results_table
+from .lib.timing import Call, best_times
 from .targets import Target
-from .timing import Call, best_times
 
 MODELS = {
     "minilm": ("BertModel", "sentence-transformers/all-MiniLM-L6-v2"),

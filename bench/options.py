@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from . import command, crowding, targets
-from .contest import Row
-from .problems import DECODE, HALVES, LONG, SHORT, WORKLOADS, Packed, Problem, Shape, normal
+from . import targets
+from .lib import command, crowding
+from .lib.contest import Row
+from .lib.problems import DECODE, HALVES, LONG, SHORT, WORKLOADS, Packed, Problem, Shape, normal
+from .lib.results import results_table
 from .race import workload_row
-from .results import results_table
 
 BERT = WORKLOADS["bert"]
 WIDE = Shape(1, 8, 8, 4096, 4096, 64)

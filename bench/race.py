@@ -8,10 +8,10 @@ import json
 import statistics
 from pathlib import Path
 
-from . import command
-from .contest import Row
-from .problems import HALVES, TOLERANCE, WORKLOADS
-from .results import results_table
+from .lib import command
+from .lib.contest import Row
+from .lib.problems import HALVES, TOLERANCE, WORKLOADS
+from .lib.results import results_table
 from .targets import MEAN_LEAD, target_for
 
 
@@ -73,7 +73,7 @@ def main() -> None:
         command.require("matplotlib")
     runs = args.load or [_race(args)]
     if args.chart:
-        from .chart import draw
+        from .lib.chart import draw
 
         draw(runs, args.chart)
 

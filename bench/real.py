@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from . import command, targets
-from .contest import Row
-from .peers import builders
-from .problems import TOLERANCE, Array, Problem, normal, placed
-from .results import results_table
+from . import targets
+from .lib import command
+from .lib.contest import Row
+from .lib.peers import builders
+from .lib.problems import TOLERANCE, Array, Problem, normal, placed
+from .lib.results import results_table
 
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "minilm": "sentence-transformers/all-MiniLM-L6-v2"}
 ROWS = {f"{name}-{layer}": (model, layer) for name, model in MODELS.items() for layer in range(6)}

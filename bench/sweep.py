@@ -7,11 +7,12 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from . import command, targets
-from .command import Record
-from .contest import Row
-from .problems import HALVES, Shape, Work
-from .results import duration, judged, results_table
+from . import targets
+from .lib import command
+from .lib.command import Record
+from .lib.contest import Row
+from .lib.problems import HALVES, Shape, Work
+from .lib.results import duration, judged, results_table
 
 DROP = 0.8  # a cliff keeps less than this much of its smaller neighbour's speed
 LONGER = 1.15  # or takes this much longer than its larger neighbour

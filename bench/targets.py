@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import fastattn
 
-from .problems import DECODE, HALVES, OVERHEAD
+from .lib.problems import DECODE, HALVES, OVERHEAD
 
 
 class Target(NamedTuple):

@@ -12,8 +12,8 @@ import numpy as np
 
 from fastattn import _core
 
-from . import command
-from .problems import DECODE, LONG, SHORT, Shape
+from .lib import command
+from .lib.problems import DECODE, LONG, SHORT, Shape
 
 SHAPES = LONG | SHORT | DECODE
 SHAPES["one-head"] = Shape(1, 1, 1, 16384, 16384, 64, causal=True)

@@ -46,7 +46,8 @@ def isolated(test):
     @functools.wraps(test)
     def launch(**parameters):
         with tempfile.NamedTemporaryFile("r") as log:
-            pickle.dump((test.__module__, test.__name__, parameters, log.name), _server().stdin)
+            where = Path(sys.modules[test.__module__].__file__)
+            pickle.dump((where, test.__name__, parameters, log.name), _server().stdin)
             _server().stdin.flush()
             code, output = int(_server().stdout.readline()), log.read()
         if code == SKIPPED:
@@ -68,15 +69,16 @@ def _server():
 
 def serve():
     while sys.stdin.buffer.peek():
-        module, name, parameters, log = pickle.load(sys.stdin.buffer)
+        where, name, parameters, log = pickle.load(sys.stdin.buffer)
         if child := os.fork():
             print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
             continue
         for stream in (1, 2):
             os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
         signal.alarm(PATIENCE)
+        sys.path.insert(0, str(where.parent))
         try:
-            return getattr(importlib.import_module(module), name).__wrapped__(**parameters)
+            return getattr(importlib.import_module(where.stem), name).__wrapped__(**parameters)
         except pytest.skip.Exception as skipped:
             print(skipped.msg)
             sys.exit(SKIPPED)

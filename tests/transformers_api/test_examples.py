@@ -11,7 +11,7 @@ from children import python
 
 pytestmark = pytest.mark.models
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 SENTENCES = [
     "Short.",
     "Le café coûte 3 € à 東京, unbelievably.",

@@ -10,7 +10,7 @@ import pytest
 
 from fastattn import layers
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 MODULES = [
     *(module.name for module in pkgutil.iter_modules(layers.__path__, "fastattn.layers.")),
     "fastattn.plot",

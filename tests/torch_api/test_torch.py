@@ -347,7 +347,7 @@ def test_docstring_example(name):
 
 
 def test_examples_in_the_manual():
-    page = (pathlib.Path(__file__).parents[1] / "docs" / "pytorch.md").read_text()
+    page = (pathlib.Path(__file__).parents[2] / "docs" / "pytorch.md").read_text()
     names = {}
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert names["sinks"].grad.any()

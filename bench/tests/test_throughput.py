@@ -2,10 +2,10 @@
 
 import pytest
 
-from . import backward, options, targets
-from .checking import Checker
-from .contest import Row
-from .problems import WORKLOADS, normal
+from .. import backward, options, targets
+from ..lib.checking import Checker
+from ..lib.contest import Row
+from ..lib.problems import WORKLOADS, normal
 
 PROBLEMS = {name: shape.problem for name, shape in WORKLOADS.items()} | {
     name: row.problem

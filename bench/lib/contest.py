@@ -6,14 +6,14 @@ import argparse
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from . import targets
+from .. import targets
+from ..targets import Target
 from .checking import Checker
 from .command import Record
 from .limits import limits
 from .peers import PEERS, builders
 from .problems import Problem, Work
 from .results import judged
-from .targets import Target
 from .timing import Call, take_turns
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import fastattn
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PUBLIC = {name: getattr(fastattn, name) for name in fastattn.__all__}
 PUBLIC = {name: x for name, x in PUBLIC.items() if callable(x)}
 PUBLIC["reference.attention"] = fastattn.reference.attention

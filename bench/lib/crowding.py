@@ -10,13 +10,13 @@ import time
 
 import numpy as np
 
-from . import targets
+from .. import targets
+from ..targets import Target
 from .checking import Checker
 from .command import Record, in_fresh_process, progress
 from .peers import missing
 from .problems import WORKLOADS, Form, Problem, Shape, normal
 from .results import judged
-from .targets import Target
 from .timing import Call, SelfTimed, best_times, take_turns, turn
 
 PROJECTION = (512, 768), (768, 768)  # one of BERT-base's, on 512 tokens

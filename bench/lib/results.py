@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..targets import ENOUGH, Target
 from .command import Record, table
 from .peers import PEERS
 from .problems import Work
-from .targets import ENOUGH, Target
 
 _GOALS = {
     "share": "{:.0%} of limit",

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from .checking import Checker
-from .problems import Form, Shape, Work
-from .results import judged
-from .sweep import cliffs
-from .targets import NONE, Target
-from .tasks import finish_time
+from ..lib.checking import Checker
+from ..lib.problems import Form, Shape, Work
+from ..lib.results import judged
+from ..sweep import cliffs
+from ..targets import NONE, Target
+from ..tasks import finish_time
 
 
 @pytest.mark.parametrize("error", [0.01, np.nan])

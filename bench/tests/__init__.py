@@ -1,0 +1,1 @@
+"""Tests of the benchmarks, and throughput from commit to commit."""
