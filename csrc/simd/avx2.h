@@ -3,6 +3,7 @@
 
 #define VECTOR_BYTES 32
 #define STEERS_COMPILER
+#include "integers.h"
 #include "vector.h"
 
 #if FA_DOUBLE
@@ -54,3 +55,34 @@ INLINE floats widen_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu
 INLINE void narrow_float16(void *to, floats x) {
     _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
+
+INLINE signed_words round_to_integers(floats x) { return (signed_words)_mm256_cvtps_epi32(x); }
+
+INLINE void narrow_int16(void *to, signed_words x) {
+    __m128i low = _mm256_castsi256_si128((__m256i)x);
+    __m128i high = _mm256_extracti128_si256((__m256i)x, 1);
+    _mm_storeu_si128(to, _mm_packs_epi32(low, high));
+}
+
+#ifdef __AVXVNNI__
+INLINE signed_words dot_int16(words a, words b, signed_words sum) {
+    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
+
+INLINE signed_words dot_int8(words a, words b, signed_words sum) {
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
+#else
+INLINE signed_words dot_int16(words a, words b, signed_words sum) {
+    __m256i products = _mm256_madd_epi16((__m256i)a, (__m256i)b);
+    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
+    return sum;
+}
+
+INLINE signed_words dot_int8(words a, words b, signed_words sum) {
+    words pairs = (words)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+    return dot_int16(pairs, (words){0} + 0x00010001, sum);
+}
+#endif

@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #define VECTOR_BYTES 64
+#include "integers.h"
 #include "vector.h"
 
 #if FA_DOUBLE
@@ -52,5 +53,34 @@ INLINE vec make_pairs(vec low, vec high) {
     const words order = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     __m512i halves_in_turn = (__m512i)(order | (order + 16) << 16);
     return (vec)_mm512_permutexvar_epi16(halves_in_turn, (__m512i)_mm512_cvtne2ps_pbh(high, low));
+}
+#endif
+
+INLINE signed_words round_to_integers(floats x) { return (signed_words)_mm512_cvtps_epi32(x); }
+
+INLINE void narrow_int16(void *to, signed_words x) {
+    halves low = __builtin_convertvector(x, halves);
+    memcpy(to, &low, sizeof low);
+}
+
+#ifdef __AVX512VNNI__
+// With the intrinsics, GCC copies each sum to another register and back.
+INLINE signed_words dot_int16(words a, words b, signed_words sum) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+INLINE signed_words dot_int8(words a, words b, signed_words sum) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+#else
+INLINE signed_words dot_int16(words a, words b, signed_words sum) {
+    return (signed_words)((words)sum + (words)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+}
+
+INLINE signed_words dot_int8(words a, words b, signed_words sum) {
+    words pairs = (words)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+    return dot_int16(pairs, (words){0} + 0x00010001, sum);
 }
 #endif

@@ -1,5 +1,6 @@
 // Any CPU: 16-byte vectors, which the compiler maps to what the baseline has.
 #define VECTOR_BYTES 16
+#include "integers.h"
 #include "vector.h"
 
 INLINE vec splat(real x) {
@@ -54,4 +55,36 @@ INLINE void narrow_float16(void *to, floats x) {
     words half = pick(size < 0x38800000, subnormal, pick(size < 0x47800000, normal, special));
     halves result = __builtin_convertvector(half | ((words)x >> 16 & 0x8000), halves);
     memcpy(to, &result, sizeof result);
+}
+
+// Adding 2^23 to a smaller magnitude leaves no bit for a fraction.
+INLINE signed_words round_to_integers(floats x) {
+    floats size = (floats)((words)x & 0x7fffffff);
+    words whole = pick(size < 0x1p23f, (words)(size + 0x1p23f - 0x1p23f), (words)size);
+    words fitting = whole & (words)(size < 0x1p31f);
+    return __builtin_convertvector((floats)(fitting | ((words)x & 0x80000000)), signed_words);
+}
+
+INLINE void narrow_int16(void *to, signed_words x) {
+    halves low = __builtin_convertvector(x, halves);
+    memcpy(to, &low, sizeof low);
+}
+
+// Signed number `which` of those that are `width` bits wide.
+INLINE signed_words number_in(words x, int width, int which) {
+    return (signed_words)(x << (32 - width * (which + 1))) >> (32 - width);
+}
+
+INLINE signed_words dot_numbers(int width, words a, words b, signed_words sum) {
+    words total = (words)sum;
+    UNROLLED(i, 32 / width) total += (words)(number_in(a, width, i) * number_in(b, width, i));
+    return (signed_words)total;
+}
+
+INLINE signed_words dot_int16(words a, words b, signed_words sum) {
+    return dot_numbers(16, a, b, sum);
+}
+
+INLINE signed_words dot_int8(words a, words b, signed_words sum) {
+    return dot_numbers(8, a, b, sum);
 }

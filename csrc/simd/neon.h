@@ -5,6 +5,7 @@
 #ifndef __clang__
 #define STEERS_COMPILER
 #endif
+#include "integers.h"
 #include "vector.h"
 
 #if FA_DOUBLE
@@ -52,4 +53,26 @@ INLINE floats widen_float16(const void *from) {
 }
 INLINE void narrow_float16(void *to, floats x) {
     vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(x)));
+}
+
+INLINE signed_words round_to_integers(floats x) { return vcvtnq_s32_f32(x); }
+
+INLINE void narrow_int16(void *to, signed_words x) {
+    vst1_u8(to, vreinterpret_u8_s16(vmovn_s32(x)));
+}
+
+INLINE signed_words dot_int16(words a, words b, signed_words sum) {
+    int32x4_t low = vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
+    int32x4_t high = vmull_high_s16((int16x8_t)a, (int16x8_t)b);
+    return (signed_words)((words)sum + (words)vpaddq_s32(low, high));
+}
+
+INLINE signed_words dot_int8(words a, words b, signed_words sum) {
+#ifdef __ARM_FEATURE_DOTPROD
+    return vdotq_s32(sum, (int8x16_t)b, (int8x16_t)a);
+#else
+    int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)a), vget_low_s8((int8x16_t)b));
+    int16x8_t high = vmull_high_s8((int8x16_t)a, (int8x16_t)b);
+    return vpadalq_s16(sum, vpaddq_s16(low, high));
+#endif
 }

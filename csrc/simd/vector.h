@@ -1,6 +1,9 @@
 // The vector types, and the operations that GNU C spells the same way on every instruction set.
 // An instruction set's header defines VECTOR_BYTES, includes this, and defines what is declared at
 // the end. FA_DOUBLE picks the arithmetic type, `real`.
+#ifndef FASTATTN_SIMD_VECTOR_H
+#define FASTATTN_SIMD_VECTOR_H
+
 #include <float.h>
 #include <math.h>
 #include <stdbool.h>
@@ -94,4 +97,6 @@ INLINE vec make_pairs(vec low, vec high) { return (void)low, (void)high, splat(N
 INLINE vec accumulate(vec a, vec b, vec sum) { return fmadd(a, b, sum); }
 // x, computed before the next value that passes through here.
 INLINE vec in_order(vec x) { return x; }
+#endif
+
 #endif
