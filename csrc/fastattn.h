@@ -2,41 +2,20 @@
 #ifndef FASTATTN_H
 #define FASTATTN_H
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-
-enum { FA_MAX_AXES = 32, FA_MAX_FEATURES = 1 << 20, FA_MAX_THREADS = 1024 };
-
-typedef enum { FA_FLOAT32, FA_FLOAT64, FA_FLOAT16, FA_BFLOAT16, FA_BOOL, FA_INT64 } fa_type;
-typedef enum { FA_OK, FA_NO_MEMORY, FA_INTERRUPTED, FA_OVERFLOW } fa_status;
-typedef enum { FA_IDENTITY, FA_RELU, FA_GELU } fa_activation;
-
-// An array [batch...][head][row][column] of any alignment. Strides are in bytes, and 0 on an axis
-// that is broadcast or missing. `data` is NULL when the array was not given.
-typedef struct {
-    char *data;
-    fa_type type;
-    ptrdiff_t head, row, column, batch[FA_MAX_AXES];
-} fa_array;
-
-typedef struct {
-    int axes;
-    int64_t sizes[FA_MAX_AXES];
-} fa_batch;
-
-typedef struct {
-    int threads;
-    bool openmp;                // use an OpenMP runtime, if one is loaded and safe to enter
-    bool (*interrupted)(void);  // NULL, or polled on the calling thread about every 50 ms
-} fa_runner;
+#include "cache.h"
+#include "paging.h"
+#include "structure.h"
+#include "types.h"
 
 typedef struct {
     fa_runner runner;
-    fa_type arithmetic;  // FA_FLOAT32 or FA_FLOAT64
+    fa_type arithmetic;      // FA_FLOAT32 or FA_FLOAT64
+    fa_precision precision;  // a ceiling on the error of a plain forward pass
     fa_batch batch;
     int64_t heads, kv_heads, queries, keys, features, value_features;
     fa_array q, k, v;
+    fa_paging paging;               // the pages that hold the keys and values, if it has `lists`
+    const fa_structure *structure;  // NULL, or a mask and a bias that are not arrays
 
     // Packed sequences: one batch axis counts them, and these give each one's first token.
     const int64_t *query_starts, *key_starts;

@@ -6,7 +6,7 @@
 #ifndef FASTATTN_PLAN_H
 #define FASTATTN_PLAN_H
 
-#include "pool.h"
+#include "kernel_table.h"
 #include "sequence.h"
 
 // The few-query kernel's limits. Its keys lie across the lanes of a score tile.
@@ -24,18 +24,6 @@ typedef struct {
     int part, parts;  // backward: the piece's place among its sequence's
     size_t record;
 } fa_piece;
-
-typedef struct fa_plan fa_plan;
-
-// What a target offers for one arithmetic type.
-typedef struct {
-    int panel_rows, tile_keys, backward_keys;
-    int few_rows;  // the few-query kernel is faster up to here, and twice as far on a long cache
-    size_t (*state_bytes)(const fa_problem *, int64_t rows);
-    size_t (*forward_scratch)(const fa_plan *), (*backward_scratch)(const fa_plan *);
-    void (*forward)(fa_worker *), (*backward)(fa_worker *);
-    void (*copy)(fa_worker *), (*activate)(fa_worker *), (*normalize)(fa_worker *);
-} fa_kernels;
 
 typedef enum {
     FA_PASS_FORWARD,
@@ -89,7 +77,5 @@ bool fa_worth_threads(const fa_problem *problem);
 
 // Elementwise passes give each task about this many elements.
 static inline int64_t fa_rows_per_task(int64_t columns) { return 1 + 16384 / (columns + 16); }
-
-const fa_kernels *fa_kernels_for(fa_type arithmetic);
 
 #endif

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from . import _core
-from ._types import Input, Layout, Window
+from ._types import Input, Layout, Precision, Window
 
 
 def attention(
@@ -27,6 +27,7 @@ def attention(
     dropout: float = 0.0,
     seed: int | None = None,
     layout: Layout = "HLD",
+    precision: Precision = "highest",
     return_lse: bool = False,
     out: Input | None = None,
     threads: int | None = None,
@@ -74,6 +75,9 @@ def attention(
         Fixes the pattern of `dropout`. None draws a fresh one.
     layout : {"HLD", "LHD"}
         With "LHD", `q`, `k`, `v` and the result have their tokens before their heads.
+    precision : {"highest", "high", "low"}
+        A ceiling on the error, under which the fastest arithmetic is used: rounding only, 2e-3, or
+        4e-2 of the result's root mean square. float64 is always exact.
     return_lse : bool
         Also return the natural log of each row's softmax denominator.
     out : array, optional
@@ -99,6 +103,10 @@ def attention(
     >>> fastattn.attention(q, k, v, causal=True)[0]
     array([1., 2., 3.])
     """
-    options = (causal, scale, mask, key_mask, bias, window, q_offset, kv_lengths, softcap,
-               alibi_slopes, sinks, dropout, seed, layout, return_lse, out, threads)  # fmt: skip
-    return _core.attention_in_order(q, k, v, options)
+    values = (causal, scale, mask, key_mask, bias, window, q_offset, kv_lengths, softcap,
+              alibi_slopes, sinks, dropout, seed, layout, precision, return_lse, out,
+              threads)  # fmt: skip
+    return _core.attention_in_order(q, k, v, values, _ORDER)
+
+
+_ORDER = _core.option_order(attention.__kwdefaults__ or ())

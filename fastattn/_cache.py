@@ -154,7 +154,7 @@ class KVCache:
         options = (causal, scale, mask, key_mask, bias, window, q_offset, held.lengths, softcap,
                    alibi_slopes, sinks, dropout, seed, layout, return_lse, out, threads,
                    held.longest, counts)  # fmt: skip
-        return _core.attention_in_order(queries, held.keys, held.values, options)
+        return _core.attention_in_order(queries, held.keys, held.values, options, _ORDER)
 
     def truncate(self, lengths: Input) -> None:
         """Drop tokens from the end of each sequence, such as rejected drafts.
@@ -265,3 +265,9 @@ def _gather(old: _Contents, picked: NDArray[Any], capacity: int) -> list[NDArray
             copy[to, :, : old.lengths[source]] = stored[source, :, : old.lengths[source]]
         copies.append(copy)
     return copies
+
+
+_ORDER = _core.option_order(
+    "causal scale mask key_mask bias window q_offset kv_lengths softcap alibi_slopes sinks "  # noqa: SIM905
+    "dropout seed layout return_lse out threads cached q_lengths".split()
+)

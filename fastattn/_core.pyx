@@ -2,7 +2,7 @@
 # cython: auto_pickle=False, binding=False, infer_types=True
 """Checks a call, describes it to the C core, allocates its results, and releases the GIL.
 
-`options` is a dict, by the names in options.pxi. It may hold other entries.
+`options` is a dict, by the names in options.pxi.
 """
 
 cimport cython
@@ -20,12 +20,17 @@ include "_cython/arrays.pxi"
 include "_cython/running.pxi"
 include "_cython/problem.pxi"
 include "_cython/options.pxi"
+include "_cython/masks.pxi"
+include "_cython/paged.pxi"
+include "_cython/cache.pxi"
 include "_cython/elementwise.pxi"
 
 MOST_FEATURES = <int>FA_MAX_FEATURES
 
 
 cdef int run_forward(Problem p, Array out, Array lse, Array stats) except -1:
+    if stats is not None:  # a call that needs gradients is exact
+        p.c.precision = FA_HIGHEST
     if out.is_empty():
         return 0
     if p.c.value_features:
@@ -44,13 +49,16 @@ def attention(q, k, v, dict options not None):
     return attend(q, k, v, from_dict(options))
 
 
-def attention_in_order(q, k, v, tuple options not None):
-    """The same, with the values of all options in their public order: a dict takes too long."""
-    return attend(q, k, v, from_tuple(options))
+def attention_in_order(q, k, v, tuple values not None, bytes order not None):
+    """The same, with the options that `option_order` has looked up: a dict takes too long."""
+    return attend(q, k, v, from_tuple(values, order))
 
 
 cdef object attend(q, k, v, Options options):
-    cdef Problem p = describe(q, k, v, options, True)
+    return run_attention(describe(q, k, v, options, True), options)
+
+
+cdef object run_attention(Problem p, Options options):
     cdef bint with_lse = options.has(RETURN_LSE) and switch("return_lse", options.get(RETURN_LSE))
     given = options.get(OUT)
     cdef Array out = allocate(p.shape_with(p.c.value_features), p.kind, False) if given is None else p.take_out(given)
@@ -63,6 +71,7 @@ cdef object attend(q, k, v, Options options):
 def weights(q, k, dict options not None):
     """Return the attention map of the queries that "rows" picks."""
     cdef Problem p = describe(q, k, None, from_dict(options), False)
+    p.c.precision = FA_HIGHEST
     count = p.c.queries
     rows = options.get("rows")
     if rows is not None:
@@ -88,11 +97,16 @@ def attention_with_stats(q, k, v, dict options not None):
 
 
 def forward(q, k, v, dict options not None, out, lse, stats):
-    """Fill arrays that the caller has allocated. `lse` and `stats` may be None."""
+    """Fill arrays that the caller has allocated. `lse` and `stats` may be None.
+
+    `out` has the type of the result, or that of the arithmetic, which `backward` prefers.
+    """
     cdef Problem p = describe(q, k, v, from_dict(options), True)
+    cdef Array result = read("out", out)
+    cdef int kind = result.kind if result.kind == p.c.arithmetic else p.kind
     run_forward(
         p,
-        p.take_result("out", out, p.shape_with(p.c.value_features), p.kind),
+        p.take_result("out", result, p.shape_with(p.c.value_features), kind),
         None if lse is None else p.take_result("lse", lse, p.shape_with(0), p.c.arithmetic),
         None if stats is None else p.take_result("stats", stats, p.shape_with(2), p.c.arithmetic),
     )
@@ -109,6 +123,7 @@ cdef int take_by_row(Problem p, str name, object x, fa_array *to, int64_t column
 cdef int run_backward(Problem p, out, stats, d_out, d_lse, dict wanted) except -1:
     """Overwrite the Arrays in `wanted`, which are named after their inputs."""
     cdef fa_problem *c = &p.c
+    c.precision = FA_HIGHEST
     take_by_row(p, "d_out", d_out, &c.d_out, c.value_features)
     take_by_row(p, "out", out, &c.out, c.value_features)
     take_by_row(p, "stats", stats, &c.stats, 2)

@@ -15,3 +15,4 @@ Input: TypeAlias = ArrayLike | SupportsDLPack
 Result: TypeAlias = NDArray[Any]
 Window: TypeAlias = tuple[int | None, int | None]
 Layout: TypeAlias = Literal["HLD", "LHD"]
+Precision: TypeAlias = Literal["highest", "high", "low"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from . import _core
-from ._types import Input, Window
+from ._types import Input, Precision, Window
 
 
 def attention_varlen(
@@ -24,6 +24,7 @@ def attention_varlen(
     sinks: Input | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
+    precision: Precision = "highest",
     return_lse: bool = False,
     out: Input | None = None,
     threads: int | None = None,
@@ -40,7 +41,7 @@ def attention_varlen(
     causal, scale, window, q_offset, softcap, alibi_slopes, sinks
         As in `attention`, with the sequences as the one batch axis. Positions restart in each
         sequence, and `q_offset` defaults to its own ``S - L``.
-    dropout, seed, return_lse, out, threads
+    dropout, seed, precision, return_lse, out, threads
         As in `attention`.
 
     Returns

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from . import _core
 from ._arrays import describe
-from ._types import Input, Layout, Result, Window
+from ._types import Input, Layout, Precision, Result, Window
 
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 
@@ -35,6 +35,7 @@ def attention_vjp(
     dropout: float = 0.0,
     seed: int | None = None,
     layout: Layout = "HLD",
+    precision: Precision = "highest",
     threads: int | None = None,
 ) -> tuple[Result, Pullback]:
     """Compute attention, and return with it a function that gives its gradients.
@@ -45,6 +46,8 @@ def attention_vjp(
         As in `attention`.
     softcap, alibi_slopes, sinks, dropout, seed, layout, threads
         Likewise.
+    precision : {"highest", "high", "low"}
+        Accepted, and always exact.
 
     Returns
     -------

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from . import _core
-from ._types import Input, Layout, Result, Window
+from ._types import Input, Layout, Precision, Result, Window
 
 
 def attention_weights(
@@ -23,6 +23,7 @@ def attention_weights(
     alibi_slopes: Input | None = None,
     sinks: Input | None = None,
     layout: Layout = "HLD",
+    precision: Precision = "highest",
     threads: int | None = None,
 ) -> Result:
     """Return the softmax weights that `attention` gives each key.
@@ -37,6 +38,8 @@ def attention_weights(
         As in `attention`. Masks and biases still have a row for every query.
     softcap, alibi_slopes, sinks, layout, threads
         As in `attention`. With `sinks`, a row sums to less than 1.
+    precision : {"highest", "high", "low"}
+        Accepted, and always exact.
 
     Returns
     -------

@@ -1,5 +1,9 @@
 // A backward task owns a block of keys with their dk and dv. It recomputes the weights tile by
 // tile, in five products, and adds to dq in the order of the keys, which fixes every bit.
+#ifndef FASTATTN_KERNEL_BACKWARD_H
+#define FASTATTN_KERNEL_BACKWARD_H
+
+#include "backward_tile.h"
 
 enum { ALL_DONE = -1 };
 
@@ -58,8 +62,10 @@ static bool backward_rows(gradient_space *g, int64_t first_row) {
               .bias = g->bias,
               .spare = g->spare,
               .cap_slopes = g->cap_slopes};
-    for (int64_t key = g->first_key; key < g->end_key; key += BACKWARD_KEYS)
-        if (open_tile(&t, key, fa_min(key + BACKWARD_KEYS, g->end_key))) backward_tile(g, &t);
+    walk path = start_walk(&g->sequence, g->rows, g->row_count, &band, 1, g->first_key, g->end_key,
+                           BACKWARD_KEYS);
+    while (advance(&path))
+        if (open_tile(&t, path.first, path.end)) backward_tile(g, &t);
     if (p->dq.data) unpack(&dq, offsets, g->row_count, g->dq, g->key_stride, NULL);
     return true;
 }
@@ -154,3 +160,5 @@ static void backward(fa_worker *worker) {
         atomic_store(&plan->progress[g.number], ALL_DONE);
     }
 }
+
+#endif

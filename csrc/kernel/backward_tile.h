@@ -1,4 +1,10 @@
 // The scratch and operands of a backward task, and the five products of one tile.
+#ifndef FASTATTN_KERNEL_BACKWARD_TILE_H
+#define FASTATTN_KERNEL_BACKWARD_TILE_H
+
+#include "../plan.h"
+#include "source.h"
+#include "walk.h"
 
 enum { BACKWARD_PANELS = BACKWARD_ROWS / PANEL_ROWS };
 
@@ -130,13 +136,11 @@ static void load_queries(gradient_space *g) {
 static void load_keys(gradient_space *g) {
     const fa_problem *p = g->problem;
     int count = (int)(g->end_key - g->first_key);
-    matrix k = from_row(keys_of(&p->k, &g->sequence, g->task.kv_head, p->features), g->first_key);
-    matrix v =
-        from_row(keys_of(&p->v, &g->sequence, g->task.kv_head, p->value_features), g->first_key);
-    pack(by_rows(g->keys, g->key_stride), &k, NULL, count);
-    pack(by_rows(g->values, g->value_stride), &v, NULL, count);
-    pack(g->scaled_keys, &k, NULL, count);
-    keep_finite(g->scaled_keys, count, k.columns, early_scale(p));
+    source from = source_of(&g->sequence, g->task.kv_head);
+    pack_keys(by_rows(g->keys, g->key_stride), &from, g->first_key, count);
+    pack_values(by_rows(g->values, g->value_stride), &from, g->first_key, count);
+    pack_keys(g->scaled_keys, &from, g->first_key, count);
+    keep_finite(g->scaled_keys, count, (int)p->features, early_scale(p));
     memset(g->dk, 0, sizeof(real) * (size_t)count * (size_t)g->key_stride);
     memset(g->dv, 0, sizeof(real) * (size_t)count * (size_t)g->value_stride);
     memset(g->d_bias, 0, sizeof(real) * (size_t)(d_bias_lines(p) * count));
@@ -252,3 +256,5 @@ static void backward_tile(gradient_space *g, const tile *t) {
     if (p->dk.data) multiply_by_key(&dk, &g->wishes);
     if (p->dq.data) multiply_by_row(&dq, &g->wishes);
 }
+
+#endif

@@ -1,4 +1,9 @@
 // Passes over rows: copies between types, and the activations and norms of the layers.
+#ifndef FASTATTN_KERNEL_ELEMENTWISE_H
+#define FASTATTN_KERNEL_ELEMENTWISE_H
+
+#include "../plan.h"
+#include "loader.h"
 
 // The smallest magnitude that rounds to infinity in a type.
 INLINE real overflow_limit(fa_type type) {
@@ -101,3 +106,5 @@ INLINE void each_row(fa_worker *worker, bool normalizes) {
 
 static void activate(fa_worker *worker) { each_row(worker, false); }
 static void normalize(fa_worker *worker) { each_row(worker, true); }
+
+#endif

@@ -1,5 +1,9 @@
 // The few-query kernel, whose work is to read the keys and values. Features lie across the lanes,
 // each key is read once for all the rows, and half types are widened on their way into registers.
+#ifndef FASTATTN_KERNEL_FEW_H
+#define FASTATTN_KERNEL_FEW_H
+
+#include "state.h"
 
 enum {
     KEY_GROUP = LANES > 8 ? LANES : 8,  // keys whose dot products are summed across lanes together
@@ -33,7 +37,7 @@ INLINE int row_passes(int rows) { return (rows + 3) / 4; }
 // One row alone outruns main memory, until the CPU drops its prefetches and it stalls. Computing it
 // as two keeps a pace that memory can follow, which is 6% faster and changes no bit.
 INLINE int computed_rows(const workspace *w) {
-    bool outruns = w->from_memory && VECTOR_BYTES > 16 && w->now->k.type == REAL_TYPE;
+    bool outruns = w->from_memory && VECTOR_BYTES > 16 && w->now->source.k.type == REAL_TYPE;
     return w->row_count + (w->row_count == 1 && outruns);
 }
 
@@ -147,7 +151,7 @@ OUTLINE void additive_keys(dot_problem d, int keys, int rows) {
 
 // Whole groups of keys are read in place if they can be. The rest are packed and padded.
 static void score_few(workspace *w, const tile *t, pacer *pace) {
-    matrix k = from_row(w->now->k, t->first_key);
+    matrix k = from_row(w->now->source.k, t->first_key);
     bool additive = w->problem->additive.data;
     int in_place = reads_in_place(k) && !additive ? t->keys & -KEY_GROUP : 0,
         rest = t->keys - in_place;
@@ -204,7 +208,7 @@ OUTLINE void add_values(fa_type type, const product *p, pacer *pace) {
 }
 
 static void absorb_values(workspace *w, state s, const tile *t, const real *decay, pacer *pace) {
-    matrix v = from_row(w->now->v, t->first_key);
+    matrix v = from_row(w->now->source.v, t->first_key);
     bool non_finite = false;
     if (w->careful || !reads_in_place(v)) {
         packed values = by_rows(w->values, w->out_stride);
@@ -235,9 +239,9 @@ INLINE tile few_tile(const workspace *w) {
 }
 
 // Fetches the tile after `t` while `t` is worked on. A step is one vector of keys or values.
-static pacer pace_after(const workspace *w, const tile *t) {
+static pacer pace_after(const workspace *w, const walk *path, const tile *t) {
     const assignment *a = w->now;
-    int64_t first = t->first_key + t->keys, end = fa_min(w->bands->end, a->task.piece->end_key);
+    int64_t first = next_key(path), end = fa_min(w->bands->end, a->task.piece->end_key);
     if (first >= end && w->next) {
         a = w->next;
         fa_query_band(&a->sequence, 0, &first, &end);
@@ -245,17 +249,18 @@ static pacer pace_after(const workspace *w, const tile *t) {
     }
     int64_t keys = w->looks_ahead ? fa_min(t->keys, end - first) : 0;
     int64_t steps = (int64_t)t->keys * row_passes(t->row_count) *
-                    (padded(a->k.columns) + w->out_stride) / LANES;
-    return make_pacer(region_of(a->k, first, keys), region_of(a->v, first, keys), steps);
+                    (padded(a->source.k.columns) + w->out_stride) / LANES;
+    return make_pacer(region_of(a->source.k, first, keys), region_of(a->source.v, first, keys),
+                      steps);
 }
 
 // Without values, as for attention_weights, it finds only the maxima and sums.
 static void attend_few(workspace *w, state s, int64_t first, int64_t end) {
     tile t = few_tile(w);
-    for (int64_t key = first, stop; key < end && !fa_cancelled(w->worker); key = stop) {
-        stop = fa_min(end, (key & -FA_FEW_KEYS) + FA_FEW_KEYS);
-        if (!open_tile(&t, key, stop)) continue;
-        pacer pace = pace_after(w, &t);
+    walk path = walk_of(w, FA_FEW_ROWS, first, end, FA_FEW_KEYS);
+    while (advance(&path) && !fa_cancelled(w->worker)) {
+        if (!open_tile(&t, path.first, path.end)) continue;
+        pacer pace = pace_after(w, &path, &t);
         real decay[FA_FEW_ROWS] = {0};
         score_few(w, &t, &pace);
         if (w->careful) remember_scores(&t);
@@ -280,18 +285,24 @@ static void write_weights(workspace *w, state s) {
         factors[r] = s.sum[r] == 0 ? 0 : 1 / s.sum[r], any_nan |= factors[r] != factors[r];
     }
     tile t = few_tile(w);
-    for (int64_t key = 0; key < p->keys && !fa_cancelled(w->worker); key += FA_FEW_KEYS) {
+    // A row that is NaN is so at its hidden keys too.
+    if (any_nan) memset(t.scores, 0, sizeof(real) * FA_FEW_ROWS * FA_FEW_KEYS);
+    for (int64_t key = 0; any_nan && key < p->keys && !fa_cancelled(w->worker);
+         key += FA_FEW_KEYS) {
         matrix to = queries_of(&p->weights, &w->now->sequence, fa_min(FA_FEW_KEYS, p->keys - key));
         to.data += key * to.column;
-        if (any_nan) {  // such a row is NaN at its hidden keys too
-            memset(t.scores, 0, sizeof(real) * FA_FEW_ROWS * FA_FEW_KEYS);
-            unpack(&to, offsets, t.row_count, t.scores, t.stride, factors);
-        }
-        if (!open_tile(&t, key, key + to.columns)) continue;
-        pacer pace = pace_after(w, &t);
+        unpack(&to, offsets, t.row_count, t.scores, t.stride, factors);
+    }
+    walk path = walk_of(w, FA_FEW_ROWS, w->bands->first & -2, w->bands->end, FA_FEW_KEYS);
+    while (advance(&path) && !fa_cancelled(w->worker)) {
+        if (!open_tile(&t, path.first, path.end)) continue;
+        pacer pace = pace_after(w, &path, &t);
         score_few(w, &t, &pace);
         EACH_VECTOR(t) store(t.scores + at, exp_neg(load(t.scores + at) - splat(s.max[line])));
-        to.data += (t.first_key - key) * to.column, to.columns = t.keys;
+        matrix to = queries_of(&p->weights, &w->now->sequence, t.keys);
+        to.data += t.first_key * to.column;
         unpack(&to, offsets, t.row_count, t.scores, t.stride, factors);
     }
 }
+
+#endif

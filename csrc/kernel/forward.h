@@ -1,4 +1,9 @@
 // A forward task: rows of one KV head, against its keys or one chunk of them.
+#ifndef FASTATTN_KERNEL_FORWARD_H
+#define FASTATTN_KERNEL_FORWARD_H
+
+#include "few.h"
+#include "many.h"
 
 static size_t lay_out_forward(workspace *w, const fa_plan *plan, char *scratch) {
     const fa_problem *p = plan->problem;
@@ -17,6 +22,7 @@ static size_t lay_out_forward(workspace *w, const fa_plan *plan, char *scratch) 
     w->bias = TAKE(&a, real, tile_size), w->spare = TAKE(&a, real, tile_size);
     w->line = TAKE(&a, real, padded(p->value_features));
     w->states[1] = take(&a, plan->chunked ? state_bytes(p, plan->most_rows) : 0);
+    lay_out_products(&w->products, plan, &a);
     return a.used;
 }
 
@@ -110,9 +116,7 @@ static const assignment *assign(assignment *a, const fa_plan *plan, int64_t numb
     const fa_problem *p = plan->problem;
     a->task = fa_find_task(plan, number), a->number = number;
     fa_open_sequence(&a->sequence, p, plan->summaries, a->task.sequence);
-    a->k = keys_of(&p->k, &a->sequence, a->task.kv_head, p->features);
-    a->v =
-        p->v.data ? keys_of(&p->v, &a->sequence, a->task.kv_head, p->value_features) : (matrix){0};
+    a->source = source_of(&a->sequence, a->task.kv_head);
     return a;
 }
 
@@ -125,7 +129,7 @@ static void forward(fa_worker *worker) {
     lay_out_forward(&w, plan, worker->scratch);
     w.wishes.count = w.wishes.hurry = 0, w.worker = worker, w.problem = p,
     w.out_stride = padded(p->value_features);
-    w.pairs = plan->pass == FA_PASS_FORWARD && can_use_pairs(p), w.careful = false;
+    w.careful = false;
     w.looks_ahead =
         (double)plan->units * (double)(p->queries + p->keys) * (double)p->features > 1 << 15;
     double bytes = (double)p->keys * (double)(p->features + p->value_features) * sizeof(real);
@@ -140,3 +144,5 @@ static void forward(fa_worker *worker) {
         w.now = w.next ? w.next : assign(other, plan, fa_claim(worker));
     }
 }
+
+#endif

@@ -1,5 +1,11 @@
 // Functions of vectors: reductions, transposes, and the exponential and its relatives.
 // fit_polynomials.py makes the coefficients and prints their worst errors.
+#ifndef FASTATTN_KERNEL_FUNCTIONS_H
+#define FASTATTN_KERNEL_FUNCTIONS_H
+
+#include <stddef.h>
+
+#include "target.h"
 
 INLINE void transpose(vec block[LANES]) {
     UNROLLED(level, LANE_BITS)
@@ -147,3 +153,5 @@ INLINE vec largest(const real *at, ptrdiff_t stride, int count, vec max) {
     for (; count; count--, at += stride) part[0] = maximum(part[0], load(at));
     return maximum(maximum(part[0], part[1]), maximum(part[2], part[3]));
 }
+
+#endif

@@ -1,25 +1,8 @@
-// Every kernel, for one instruction set and one arithmetic type. A target includes its vector
-// layer, sets the sizes below and the name KERNELS, and then includes this.
-//
-//   SCORE_ROWS, SCORE_VECTORS     the register block of the score product: keys by vectors of rows
-//   VALUE_ROWS, VALUE_VECTORS     that of the value product: rows by vectors of features
-//   TILE_KEYS                     keys in a forward tile
-//   BACKWARD_ROWS, BACKWARD_KEYS  the backward tile
-//   HANDOVER_ROWS                 the most rows that always go to the few-query kernel
-#include "../plan.h"
-#include "functions.h"
-#include "loader.h"
-#include "prefetch.h"
-#include "product.h"
-#include "scores.h"
-#include "state.h"
-#include "pairs.h"
-#include "many.h"
-#include "few.h"
-#include "forward.h"
-#include "backward_tile.h"
+// Every kernel, for one instruction set and one arithmetic type. A target sets what target.h asks
+// for, and the name KERNELS, and then includes this.
 #include "backward.h"
 #include "elementwise.h"
+#include "forward.h"
 
 _Static_assert(TILE_KEYS % LANES == 0, "forward tile");
 _Static_assert(BACKWARD_ROWS % PANEL_ROWS == 0 && BACKWARD_KEYS % 2 == 0, "backward tile");

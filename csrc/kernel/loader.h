@@ -1,5 +1,10 @@
 // Storage types and strides end here: these read the caller's arrays as `real`, and write them.
 // None touches a byte outside the elements that it is asked for.
+#ifndef FASTATTN_KERNEL_LOADER_H
+#define FASTATTN_KERNEL_LOADER_H
+
+#include "../sequence.h"
+#include "functions.h"
 
 typedef struct {
     const char *data;
@@ -311,3 +316,5 @@ INLINE void *take(arena *a, size_t bytes) {
     a->used += (bytes + 63) / 64 * 64;
     return start;
 }
+
+#endif

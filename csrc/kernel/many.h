@@ -1,5 +1,10 @@
 // The many-query kernel. Rows lie across the lanes of a score tile, so maxima and sums need no
 // horizontal step, and all the rows of a piece share each tile of keys and values.
+#ifndef FASTATTN_KERNEL_MANY_H
+#define FASTATTN_KERNEL_MANY_H
+
+#include "pairs.h"
+#include "state.h"
 
 static void start_many(workspace *w) {
     const fa_problem *p = w->problem;
@@ -8,9 +13,10 @@ static void start_many(workspace *w) {
         ptrdiff_t offsets[PANEL_ROWS];
         find_rows(offsets, &p->q, w->rows + first, count);
         matrix q = queries_of(&p->q, &w->now->sequence, p->features);
-        if (HAS_PAIRS && w->pairs) q = as_words(q, offsets, padded(count), w->keys);
+        if (HAS_PAIRS && w->products.pairs) q = as_words(q, offsets, padded(count), w->keys);
         real *panel = w->queries + first / PANEL_ROWS * panel_size(p->features);
-        pack_transposed(panel, PANEL_ROWS, &q, offsets, count, w->pairs ? 1 : early_scale(p));
+        pack_transposed(panel, PANEL_ROWS, &q, offsets, count,
+                        w->products.pairs ? 1 : early_scale(p));
     }
 }
 
@@ -41,20 +47,32 @@ typedef struct {
 // Keys are used in place if they can be. Rows that lie far apart may share a few cache sets, so
 // those are packed too, once enough panels use them.
 static operands load_operands(workspace *w, int64_t first, int count) {
-    matrix k = from_row(w->now->k, first), v = from_row(w->now->v, first);
-    if (HAS_PAIRS && w->pairs) k = as_words(k, NULL, count, w->keys);
-    operands o = {first, w->keys, padded(k.columns), k.columns, by_blocks(w->values, TILE_KEYS),
+    const source *from = &w->now->source;
+    int features = (int)w->problem->features;
+    int value_features = (int)w->problem->value_features;
+    operands o = {first, w->keys, padded(features), features, by_blocks(w->values, TILE_KEYS),
                   false};
     ptrdiff_t size = sizeof(real);
-    bool usable = k.type == REAL_TYPE && k.column == size && k.row % size == 0 &&
+    matrix k;
+    bool in_place = keys_in_place(&k, from, first, count);
+    if (HAS_PAIRS && w->products.pairs) {
+        k = as_words(k, NULL, count, w->keys);
+        o.key_stride = padded(k.columns);
+        o.depth = k.columns;
+    }
+    bool usable = in_place && k.type == REAL_TYPE && k.column == size && k.row % size == 0 &&
                   (uintptr_t)k.data % size == 0;
-    if (usable && (k.row == k.columns * size || w->row_count <= 2 * PANEL_ROWS))
-        o.keys = (const real *)k.data, o.key_stride = k.row / size;
-    else
+    if (usable && (k.row == k.columns * size || w->row_count <= 2 * PANEL_ROWS)) {
+        o.keys = (const real *)k.data;
+        o.key_stride = k.row / size;
+    } else if (in_place) {
         pack(by_rows(w->keys, o.key_stride), &k, NULL, count);
-    pack(o.values, &v, NULL, count);
-    o.non_finite = w->careful && keep_finite(o.values, count, v.columns, 1);
-    if (HAS_PAIRS && w->pairs) pair_rows(o.values, count, v.columns);
+    } else {
+        pack_keys(by_rows(w->keys, o.key_stride), from, first, count);
+    }
+    pack_values(o.values, from, first, count);
+    o.non_finite = w->careful && keep_finite(o.values, count, value_features, 1);
+    if (HAS_PAIRS && w->products.pairs) pair_rows(o.values, count, value_features);
     return o;
 }
 
@@ -69,7 +87,7 @@ static void absorb_tile(workspace *w, state s, int panel, const tile *t, const o
                       .rows = t->keys,
                       .vectors = padded(t->row_count) / LANES,
                       .depth = o->depth};
-    if (HAS_PAIRS && w->pairs)
+    if (HAS_PAIRS && w->products.pairs)
         multiply_score_pairs(&scores, *t, early_scale(p), &w->wishes);
     else
         multiply_scores(&scores, &w->wishes);
@@ -87,7 +105,7 @@ static void absorb_tile(workspace *w, state s, int panel, const tile *t, const o
                       .depth = t->keys,
                       .add = w->started[panel],
                       .decay = decay};
-    if (HAS_PAIRS && w->pairs) {
+    if (HAS_PAIRS && w->products.pairs) {
         pair_rows(by_rows(t->scores, PANEL_ROWS), t->keys, t->row_count);
         values = with_blocks(values, o->values, skipped / 2, w->out_stride);
         values.depth = (t->keys + 1) / 2;
@@ -101,8 +119,7 @@ static void absorb_tile(workspace *w, state s, int panel, const tile *t, const o
 }
 
 static void wish_for_keys(wish_list *wishes, const assignment *a, int64_t first, int64_t end) {
-    wish_for(wishes, region_of(a->v, first, fa_min(TILE_KEYS, end - first)));
-    wish_for(wishes, region_of(a->k, first, fa_min(TILE_KEYS, end - first)));
+    wish_for_tokens(wishes, &a->source, first, fa_min(TILE_KEYS, end - first));
 }
 
 // During the last few tiles: the memory for this piece's results, and the next piece's first
@@ -143,14 +160,16 @@ INLINE int64_t micro_kernels(const workspace *w, int64_t keys) {
 static void attend_many(workspace *w, state s, int64_t first, int64_t end) {
     bool looked_ahead = !w->looks_ahead;
     int lasting = 0;  // wishes that outlive a tile, at the bottom of the stack
-    for (int64_t key = first, stop; key < end && !fa_cancelled(w->worker); key = stop) {
-        stop = fa_min(end, (key / TILE_KEYS + 1) * TILE_KEYS);
+    walk path = walk_of(w, PANEL_ROWS, first, end, TILE_KEYS);
+    while (advance(&path) && !fa_cancelled(w->worker)) {
+        int64_t key = path.first;
+        int64_t stop = path.end;
         w->wishes.count = lasting = (int)fa_min(lasting, w->wishes.count);
         if (!looked_ahead && end - key <= 4 * TILE_KEYS) {
             wish_for_next_piece(w);
             looked_ahead = true, lasting = w->wishes.count;
         }
-        wish_for_keys(&w->wishes, w->now, stop, end);
+        wish_for_keys(&w->wishes, w->now, next_key(&path), end);
         if (w->wishes.count)
             set_hurry(&w->wishes, lasting, fa_blocks(end - key, TILE_KEYS),
                       micro_kernels(w, stop - key));
@@ -165,3 +184,5 @@ static void attend_many(workspace *w, state s, int64_t first, int64_t end) {
         }
     }
 }
+
+#endif

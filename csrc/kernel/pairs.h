@@ -1,10 +1,10 @@
 // Products in bfloat16 pairs, for a target whose vector layer has fmadd_pairs and make_pairs.
 // A row of bfloat16 is then read as half as many 32-bit words, which only the product looks into.
+#ifndef FASTATTN_KERNEL_PAIRS_H
+#define FASTATTN_KERNEL_PAIRS_H
 
-INLINE bool can_use_pairs(const fa_problem *p) {
-    return HAS_PAIRS && p->q.type == FA_BFLOAT16 && p->k.type == FA_BFLOAT16 &&
-           p->v.type == FA_BFLOAT16 && p->features % 2 == 0;
-}
+#include "product.h"
+#include "scores.h"
 
 // Rows whose elements lie apart are first gathered in `scratch`, and any `offsets` follow them.
 static matrix as_words(matrix m, ptrdiff_t *offsets, int rows, void *scratch) {
@@ -41,3 +41,5 @@ OUTLINE void multiply_score_pairs(const product *p, tile t, real scale, wish_lis
 OUTLINE void multiply_value_pairs(const product *p, wish_list *wishes) {
     multiply_values_as(true, PANEL_ROWS, *p, wishes);
 }
+
+#endif

@@ -1,4 +1,8 @@
 // Asks for memory a little at a time, between multiply-adds, so that neither waits for the other.
+#ifndef FASTATTN_KERNEL_PREFETCH_H
+#define FASTATTN_KERNEL_PREFETCH_H
+
+#include "loader.h"
 
 // What is left to fetch of some evenly spaced rows. Addresses are integers: none is ever read.
 typedef struct {
@@ -114,3 +118,5 @@ INLINE void keep_pace(pacer *p, int steps) {
         }
     }
 }
+
+#endif

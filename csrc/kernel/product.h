@@ -1,4 +1,9 @@
 // The one register-blocked micro-kernel, and the matrix products that are made of it.
+#ifndef FASTATTN_KERNEL_PRODUCT_H
+#define FASTATTN_KERNEL_PRODUCT_H
+
+#include "loader.h"
+#include "prefetch.h"
 
 // c[r][lanes] = sum over i of a[r][i] * b[i][lanes]. The sum starts from zero and then joins c, so
 // rounding errors do not grow with everything that c already holds.
@@ -141,3 +146,5 @@ INLINE product with_blocks(product p, packed b, int first_row, int columns) {
     p.vectors = padded(columns) / LANES;
     return p;
 }
+
+#endif

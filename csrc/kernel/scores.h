@@ -1,5 +1,10 @@
 // The steps between a dot product and a weight. Every kernel shares them: each works on vectors of
 // scores, row parameters and key numbers, whether rows or keys lie across the lanes.
+#ifndef FASTATTN_KERNEL_SCORES_H
+#define FASTATTN_KERNEL_SCORES_H
+
+#include "loader.h"
+#include "product.h"
 
 enum { MOST_TILE_ROWS = 64 };
 _Static_assert((int)PANEL_ROWS <= MOST_TILE_ROWS && (int)BACKWARD_ROWS <= MOST_TILE_ROWS,
@@ -85,16 +90,6 @@ OUTLINE bool load_bias(tile *result) {
             return true;
     }
     return false;
-}
-
-// Places a tile on the keys of first..end that its rows can see. False if there are none.
-// It starts on an even key, which keeps bfloat16 pairs together.
-INLINE bool open_tile(tile *t, int64_t first, int64_t end) {
-    first = fa_max(first, t->band->first), end = fa_min(end, t->band->end);
-    if (first >= end) return false;
-    t->first_key = first & -2, t->keys = (int)(end - t->first_key), t->biased = false;
-    return !(t->sequence->problem->bias.data || t->band->holes[0] || t->band->holes[1]) ||
-           load_bias(t);
 }
 
 // The scale is applied to the queries. One that `real` cannot hold is applied as two equal factors,
@@ -234,3 +229,5 @@ OUTLINE void drop(const tile *shape, real *values) {
         store(values + at, (vec)((bits)load(values + at) & (bits)(x >> 8 >= threshold)));
     }
 }
+
+#endif

@@ -1,4 +1,11 @@
 // The running softmax of some rows, and what both forward kernels need to advance it.
+#ifndef FASTATTN_KERNEL_STATE_H
+#define FASTATTN_KERNEL_STATE_H
+
+#include "../plan.h"
+#include "product_space.h"
+#include "source.h"
+#include "walk.h"
 
 // Over the keys so far: each row's largest score, its sum of e^(score - max), and the sum of values
 // with those weights. With no key the maximum is -REAL_MAX, so that score - max is never NaN.
@@ -22,7 +29,7 @@ typedef struct {
     int64_t number;
     fa_task task;
     fa_sequence sequence;
-    matrix k, v;
+    source source;
 } assignment;
 
 // A worker's scratch, and the piece that it is working on.
@@ -31,7 +38,7 @@ typedef struct {
     const fa_problem *problem;
     const assignment *now, *next;  // `next` is NULL if it is not known yet
     int row_count, out_stride;
-    bool pairs;        // multiply in bfloat16 pairs
+    product_space products;
     bool careful;      // keep values that are not finite out of the product
     bool looks_ahead;  // the problem is too large to be in cache already
     bool from_memory;  // its keys and values are too large for any cache
@@ -53,6 +60,13 @@ INLINE tile tile_of(const workspace *w, int first_row, int rows, const fa_band *
                   .spare = w->spare};
 }
 
+// The walk of the piece's rows, in panels of `panel_rows`, over the keys first..end.
+INLINE walk walk_of(const workspace *w, int panel_rows, int64_t first, int64_t end, int tile_keys) {
+    int panels = (int)fa_blocks(w->row_count, panel_rows);
+    return start_walk(&w->now->sequence, w->rows, w->row_count, w->bands, panels, first, end,
+                      tile_keys);
+}
+
 // In careful mode, `spare` keeps the scores for add_non_finite.
 INLINE void remember_scores(const tile *t) {
     memcpy(t->spare, t->scores, sizeof(real) * (size_t)(tile_lines(*t) * t->stride));
@@ -62,8 +76,7 @@ INLINE void remember_scores(const tile *t) {
 // of values that are not finite, and this adds those to the rows that see them.
 OUTLINE void add_non_finite(const workspace *w, const tile *t, real *out) {
     for (int key = 0; key < t->keys; key++) {
-        matrix value = from_row(w->now->v, t->first_key + key);
-        pack(by_rows(w->line, 0), &value, NULL, 1);
+        pack_values(by_rows(w->line, 0), &w->now->source, t->first_key + key, 1);
         for (int c = 0; c < w->out_stride; c += LANES) {
             vec x = load(w->line + c);
             if (!any_lane(~is_finite(x))) continue;
@@ -132,3 +145,5 @@ static void write_results(workspace *w, state s) {
         memcpy(at, &s.max[r], sizeof(real)), memcpy(at + p->stats.column, &s.sum[r], sizeof(real));
     }
 }
+
+#endif

@@ -1,8 +1,4 @@
-#include "../simd/generic.h"
-
-// Without FMA a product needs a register of its own, which leaves room for eight sums.
-enum { SCORE_ROWS = 4, SCORE_VECTORS = 2, VALUE_ROWS = 4, VALUE_VECTORS = 2 };
-enum { TILE_KEYS = 128, BACKWARD_ROWS = 48, BACKWARD_KEYS = 48, HANDOVER_ROWS = 4 };
+#include "generic.h"
 
 #if FA_DOUBLE
 #define KERNELS fa_generic_float64

@@ -31,6 +31,7 @@ cdef extern from "fastattn.h" nogil:
     enum: FA_MAX_AXES, FA_MAX_FEATURES, FA_MAX_THREADS
     ctypedef enum fa_type: FA_FLOAT32, FA_FLOAT64, FA_FLOAT16, FA_BFLOAT16, FA_BOOL, FA_INT64
     ctypedef enum fa_status: FA_OK, FA_NO_MEMORY, FA_INTERRUPTED, FA_OVERFLOW
+    ctypedef enum fa_precision: FA_HIGHEST, FA_HIGH, FA_LOW
     ctypedef enum fa_activation: FA_IDENTITY, FA_RELU, FA_GELU
 
     ctypedef struct fa_array:
@@ -48,12 +49,29 @@ cdef extern from "fastattn.h" nogil:
         flag openmp
         flag (*interrupted)() noexcept nogil
 
+    ctypedef enum fa_coding: FA_UNCODED, FA_CODED_INT8, FA_CODED_INT4
+
+    ctypedef struct fa_page_list:
+        const int64_t *entries
+        int64_t first, count, coded_end
+
+    ctypedef struct fa_paging:
+        const fa_page_list *lists
+        int64_t page_keys
+        uintptr_t k_origin, v_origin
+        ptrdiff_t k_step, v_step
+        fa_coding coding
+        ptrdiff_t coded_bytes
+
     ctypedef struct fa_problem:
         fa_runner runner
         fa_type arithmetic
+        fa_precision precision
         fa_batch batch
         int64_t heads, kv_heads, queries, keys, features, value_features
         fa_array q, k, v
+        fa_paging paging
+        const void *structure  # masks.pxi declares its type
         const int64_t *query_starts
         const int64_t *key_starts
         const int64_t *picked

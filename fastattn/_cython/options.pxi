@@ -1,20 +1,23 @@
 # Checks the options of a call.
 
-# First those of `attention`, in its order. CACHED is the length of a KVCache's longest sequence:
-# k and v are then its storage, heads first in either layout. Q_LENGTHS makes later queries padding.
-cdef enum Option:
+# The one table of options. Each is known to Python by its name here, in lower case.
+cpdef enum Option:
     CAUSAL, SCALE, MASK, KEY_MASK, BIAS, WINDOW, Q_OFFSET, KV_LENGTHS, SOFTCAP, ALIBI_SLOPES, SINKS
-    DROPOUT, SEED, LAYOUT, RETURN_LSE, OUT, THREADS
-    CACHED, Q_LENGTHS, W, CU_SEQLENS_Q, CU_SEQLENS_K, OPENMP, OPTION_COUNT
+    DROPOUT, SEED, LAYOUT, PRECISION, RETURN_LSE, OUT, THREADS
+    ROWS, W, CU_SEQLENS_Q, CU_SEQLENS_K
+    # No public function has these.
+    CACHED  # the length of a KVCache's longest sequence; k and v are its storage, heads first
+    Q_LENGTHS  # later queries are padding
+    OPENMP  # run on PyTorch's threads
+    OPTION_COUNT
 
 cdef dict OPTIONS = {
-    sys.intern(name): number
-    for number, name in enumerate(
-        "causal scale mask key_mask bias window q_offset kv_lengths softcap alibi_slopes sinks "
-        "dropout seed layout return_lse out threads "
-        "cached q_lengths w cu_seqlens_q cu_seqlens_k openmp".split()
-    )
+    sys.intern(name.lower()): int(number)
+    for name, number in globals()["Option"].__members__.items()
+    if number != OPTION_COUNT
 }
+cdef tuple OPERANDS = ("q", "k", "v")  # a function's locals() hold these beside its options
+cdef dict PRECISIONS = {"highest": FA_HIGHEST, "high": FA_HIGH, "low": FA_LOW}
 
 
 @cython.final
@@ -30,21 +33,35 @@ cdef class Options:
         return <object>self.values[<int>option] if self.has(option) else None
 
 
+cdef int option_number(object name) except -1:
+    number = OPTIONS.get(name)
+    if number is None:
+        raise TypeError(f"{name!r} is not an option of attention")
+    return number
+
+
 cdef Options from_dict(dict given):
     cdef Options options = Options.__new__(Options)
     options.owner = given
     for name, value in given.items():
-        number = OPTIONS.get(name)
-        if number is not None:
-            options.values[<int>number] = <PyObject *>value
+        if name in OPTIONS or name not in OPERANDS:
+            options.values[option_number(name)] = <PyObject *>value
     return options
 
 
-cdef Options from_tuple(tuple given):
+def option_order(names):
+    """Look the names up once, for calls that pass their values as a tuple."""
+    return bytes([option_number(name) for name in names])
+
+
+cdef Options from_tuple(tuple given, bytes order):
     cdef Options options = Options.__new__(Options)
+    cdef const unsigned char *numbers = order
+    if len(given) != len(order):
+        raise TypeError(f"{len(given)} values were given for {len(order)} options")
     options.owner = given
-    for i in range(min(len(given), <Py_ssize_t>OPTION_COUNT)):
-        options.values[i] = PyTuple_GetItem(given, i)
+    for i in range(len(given)):
+        options.values[numbers[i] % <int>OPTION_COUNT] = PyTuple_GetItem(given, i)
     return options
 
 
@@ -118,37 +135,17 @@ cdef int take_positions(Problem p, Options options) except -1:
         )
 
 
-cdef int take_masks(Problem p, Options options) except -1:
-    cdef Array a
-    x = options.get(MASK)
-    if x is not None:
-        a = read("mask", x)
-        if a.kind != FA_BOOL:
-            raise TypeError(
-                f"mask is {a.type_name()}, but must be bool: pass mask != 0 if 1 keeps a key, "
-                "or pass it as bias if it is to be added to the scores"
-            )
-        p.broadcast("mask", &p.c.masks[0], a, True, True, True)
-    x = options.get(KEY_MASK)
-    if x is not None:
-        a = read("key_mask", x)
-        if a.is_float() and not a.is_empty():
-            raise TypeError(f"key_mask is {a.type_name()}, but must be bool or 0/1 integers: pass key_mask != 0")
-        if a.kind != FA_BOOL:
-            a = read("key_mask", _arrays.as_bool("key_mask", a.numpy()))
-        p.broadcast("key_mask", &p.c.masks[1], a, False, False, True)
-    x = options.get(BIAS)
-    if x is not None:
-        a = read("bias", x)
-        if not a.is_float():
-            raise TypeError(
-                f"bias is {a.type_name()}, but must be a float array: pass a bool array as mask, "
-                "or convert the numbers to floats"
-            )
-        p.broadcast("bias", &p.c.bias, a, True, True, True)
+cdef int precision_named(object name) except -1:
+    if name is "highest":  # the usual case, told quickly
+        return FA_HIGHEST
+    if not isinstance(name, str) or name not in PRECISIONS:
+        raise ValueError(f"precision must be 'highest', 'high' or 'low', not {name!r}")
+    return PRECISIONS[name]
 
 
 cdef int take_numbers(fa_problem *c, Options options) except -1:
+    if options.has(PRECISION):
+        c.precision = <fa_precision>precision_named(options.get(PRECISION))
     x = options.get(SCALE)
     c.scale = fa_default_scale(c.features) if x is None else finite_number("scale", x)
     x = options.get(SOFTCAP)
@@ -190,7 +187,12 @@ cdef Problem describe(q, k, v, Options options, bint has_values):
         if w.shape != (p.c.features,):
             raise p.mismatch("q", "w", "w must have one entry for each feature")
         p.c.additive.data, p.c.additive.type, p.c.additive.column = w.data, <fa_type>w.kind, w.stride(1)
+    take_options(p, options)
+    return p
 
+
+cdef int take_options(Problem p, Options options) except -1:
+    """Take every option but the layout, once the problem has its sizes."""
     take_numbers(&p.c, options)
     take_masks(p, options)
     x = options.get(ALIBI_SLOPES)
@@ -202,4 +204,22 @@ cdef Problem describe(q, k, v, Options options, bint has_values):
     take_positions(p, options)
     prepare_runner(&p.c.runner, options.get(THREADS), fa_wants_threads(&p.c))
     p.c.runner.openmp = options.get(OPENMP) is True
-    return p
+
+
+def check_options(dict given not None):
+    """Check the options that are not arrays, as a call would. Arrays are not looked at."""
+    cdef Options options = from_dict(given)
+    cdef fa_problem c
+    memset(&c, 0, sizeof(c))
+    c.features = 1
+    take_numbers(&c, options)
+    if options.get(WINDOW) is not None:
+        take_window(&c, options.get(WINDOW))
+    if options.has(CAUSAL):
+        switch("causal", options.get(CAUSAL))
+    if options.has(RETURN_LSE):
+        switch("return_lse", options.get(RETURN_LSE))
+    if options.has(LAYOUT):
+        tokens_first(options.get(LAYOUT))
+    if options.get(THREADS) is not None:
+        thread_count("threads", options.get(THREADS))

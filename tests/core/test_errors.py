@@ -232,7 +232,8 @@ def test_a_result_too_large_to_address():
         fastattn.attention(np.broadcast_to(x, (2**30, 1, 1, 2**20, 1)), x[:, 0], x[:, 0])
 
 
-SCORE = {"causal", "scale", "window", "q_offset", "softcap", "alibi_slopes", "sinks", "threads"}
+SCORE = {"causal", "scale", "window", "q_offset", "softcap", "alibi_slopes", "sinks"}
+SCORE |= {"precision", "threads"}
 DENSE = {"mask", "key_mask", "bias", "kv_lengths", "layout"}
 DROPOUT, RESULT = {"dropout", "seed"}, {"return_lse", "out"}
 

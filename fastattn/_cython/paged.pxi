@@ -1,0 +1,1 @@
+# Describes keys and values that lie in pages.
