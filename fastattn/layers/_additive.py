@@ -8,7 +8,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .. import additive_attention, additive_attention_weights
+from .. import _core, additive_attention, additive_attention_weights
+from .._types import Precision
 from ._inputs import batch_shape, flag, given_options, sequences
 from ._linear import Linear
 from ._weights import Weights
@@ -80,6 +81,7 @@ class AdditiveAttention:
         window: tuple[int | None, int | None] | None = None,
         q_offset: ArrayLike | None = None,
         kv_lengths: ArrayLike | None = None,
+        precision: Precision = "highest",
         threads: int | None = None,
     ) -> Any:
         """Return each query's context vector: a weighted mean of `context`, or of `values`.
@@ -97,6 +99,8 @@ class AdditiveAttention:
             Broadcast to (..., L, S) and (..., S). True **keeps** a key.
         causal, bias, window, q_offset, kv_lengths, threads
             As in `fastattn.additive_attention`.
+        precision : {"highest", "high", "low"}
+            Checked, as in the other layers. Additive scores are exact at all three.
 
         Returns
         -------
@@ -105,6 +109,7 @@ class AdditiveAttention:
             Only with ``return_weights=True``.
         """
         options = given_options(locals())
+        _core.check_options({"precision": options.pop("precision")})
         return_weights = flag("return_weights", return_weights)
         dtype = self._v.dtype
         x = sequences("x", x, self._q.inputs, dtype)

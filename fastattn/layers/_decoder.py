@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, Never, Self
+from typing import Any, Literal, Never, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._types import Precision
 from ._block import Block
 from ._inputs import Floats, batch_shape, flag, given_options, real_array, sequences
-from ._multi_head import MultiHeadAttention, undone_on_error
+from ._multi_head import opened_projections
+from ._projections import Projections, read_projections, undone_on_error
+from ._state import DecoderState, Memory, Owner, opened_by
 from ._weights import Weights
+
+# The pickles of version 0.1 look for this name here, and for DecoderState.
+_Memory = Memory
 
 
 class DecoderLayer:
@@ -39,9 +46,10 @@ class DecoderLayer:
     True
     """
 
-    _own: MultiHeadAttention
-    _cross: MultiHeadAttention
+    _own: Projections
+    _cross: Projections
     _block: Block
+    _owner: Owner
 
     def __init__(self, *args: Never, **kwargs: Never) -> None:
         raise TypeError("build this layer from its weights, with DecoderLayer.from_state_dict")
@@ -73,9 +81,10 @@ class DecoderLayer:
             If a weight is missing or misshapen, or would be ignored.
         """
         reader, layer = Weights(weights, prefix), cls.__new__(cls)
-        layer._own = MultiHeadAttention._read(reader, "self_attn.", num_heads, "E")
-        layer._cross = MultiHeadAttention._read(reader, "multihead_attn.", num_heads, "C")
+        layer._own = Projections(*read_projections(reader, "self_attn.", num_heads, "E"))
+        layer._cross = Projections(*read_projections(reader, "multihead_attn.", num_heads, "C"))
         layer._block = Block(reader, 3, norm_first, activation, eps)
+        layer._owner = layer._new_owner()
         reader.finish()
         return layer
 
@@ -97,6 +106,7 @@ class DecoderLayer:
         softcap: float | None = None,
         alibi_slopes: ArrayLike | None = None,
         sinks: ArrayLike | None = None,
+        precision: Precision = "highest",
         threads: int | None = None,
     ) -> Any:
         """Run the layer on whole sequences.
@@ -115,7 +125,7 @@ class DecoderLayer:
             True by default, unlike in PyTorch.
         scale, mask, key_mask, bias, window, q_offset, kv_lengths, softcap, alibi_slopes, sinks
             For the self-attention, as in `fastattn.attention`.
-        threads : int, optional
+        precision, threads
             For both attentions.
 
         Returns
@@ -125,7 +135,7 @@ class DecoderLayer:
         memory_weights : ndarray, shape (..., num_heads, L, S)
             The last two only with ``return_weights=True``.
         """
-        options = given_options(locals()) | {"causal": flag("causal", causal)}
+        options = given_options(locals()) | {"causal": causal}
         return_weights = flag("return_weights", return_weights)
         block = self._block
         x = sequences("x", x, block.width, block.dtype)
@@ -133,11 +143,11 @@ class DecoderLayer:
         batch = batch_shape(x=x, memory=memory)
         keep = _memory_key_mask(memory_key_mask, (*batch, memory.shape[-2]))
         x = np.ascontiguousarray(np.broadcast_to(x, batch + x.shape[-2:]))
-        update, self_weights = self._own._attend(
-            *self._own._project(block.enter(0, x)), options, return_weights
+        update, self_weights = self._own.attend(
+            *self._own.project(block.enter(0, x)), options, return_weights
         )
-        projected = _Memory(*self._cross._keys_and_values(memory), keep)
-        result, memory_weights = self._finish(x, update, projected, threads, return_weights)
+        projected = Memory(*self._cross.keys_and_values(memory), keep)
+        result, memory_weights = self._finish(x, update, projected, options, return_weights)
         return (result, self_weights, memory_weights) if return_weights else result
 
     def start(self, memory: ArrayLike, memory_key_mask: ArrayLike | None = None) -> DecoderState:
@@ -152,7 +162,8 @@ class DecoderLayer:
         Returns
         -------
         state
-            For this layer's `step`. It has ``reorder(indices)`` and ``truncate(lengths)``.
+            For this layer's `step`. It has ``reorder(indices)`` and ``truncate(lengths)``, and
+            can be copied and pickled.
         """
         memory = self._as_memory(memory)
         if memory.ndim > 3:
@@ -161,11 +172,8 @@ class DecoderLayer:
             )
         memory = memory[None] if memory.ndim == 2 else memory
         keep = _memory_key_mask(memory_key_mask, memory.shape[:-1])
-        # Every step reads all of these, so give each head's rows one run of memory.
-        k, v = (
-            x.swapaxes(1, 2).copy().swapaxes(1, 2) for x in self._cross._keys_and_values(memory)
-        )
-        return DecoderState(self, _Memory(k, v, keep))
+        projected = Memory(*self._cross.keys_and_values(memory), keep)
+        return DecoderState(self._owner, projected, self._own.new_cache(len(memory)))
 
     def step(
         self,
@@ -182,6 +190,7 @@ class DecoderLayer:
         softcap: float | None = None,
         alibi_slopes: ArrayLike | None = None,
         sinks: ArrayLike | None = None,
+        precision: Precision = "highest",
         threads: int | None = None,
     ) -> Floats:
         """Run the layer on the next tokens, and add them to `state`. A failed step adds nothing.
@@ -191,85 +200,54 @@ class DecoderLayer:
         x : array_like, shape (batch, n, E), or (n, E) for a batch of one
         state
             What this layer's `start` returned.
-        causal, scale, mask, key_mask, bias, window, q_offset, softcap, alibi_slopes, sinks, threads
+        causal, scale, mask, key_mask, bias, window, q_offset, softcap, alibi_slopes, sinks
             As for a whole sequence. A key axis covers all the tokens so far, these included.
+        precision, threads
+            For both attentions.
 
         Returns
         -------
         ndarray
             With the shape of `x`.
         """
-        options = given_options(locals()) | {"causal": flag("causal", causal)}
+        options = given_options(locals()) | {"causal": causal}
         if not isinstance(state, DecoderState):
             raise TypeError(f"state must be the result of start, not {type(state).__name__}")
-        if state._layer is not self:
-            raise ValueError("state was started by another layer; each layer needs its own")
+        cache, memory = opened_by(self._owner, state)
         block = self._block
         x = sequences("x", x, block.width, block.dtype)
-        with undone_on_error(state._cache):
-            update, _ = self._own._extend(block.enter(0, x), state._cache, options, False)
-            shape = (len(state._memory.k), *x.shape[-2:])
+        with undone_on_error(cache):
+            update, _ = self._own.extend(block.enter(0, x), cache, options, False)
+            shape = (len(memory.k), *x.shape[-2:])
             result, _ = self._finish(
-                x.reshape(shape), update.reshape(shape), state._memory, threads, False
+                x.reshape(shape), update.reshape(shape), memory, options, False
             )
             return result.reshape(x.shape)
 
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        own, cross = (opened_projections(stored[name]) for name in ("_own", "_cross"))
+        vars(self).update(stored, _own=own, _cross=cross)
+        if "_owner" not in stored:
+            self._owner = self._new_owner()
+
+    def _new_owner(self) -> Owner:
+        return Owner(os.urandom(16), self._own.fingerprint() + self._cross.fingerprint())
+
     def _as_memory(self, memory: ArrayLike) -> Floats:
-        return sequences("memory", memory, self._cross._kv.inputs, self._block.dtype)
+        return sequences("memory", memory, self._cross.context_width, self._block.dtype)
 
     def _finish(
-        self, x: Floats, update: Floats, memory: _Memory, threads: int | None, weigh: bool
+        self, x: Floats, update: Floats, memory: Memory, options: dict[str, Any], weigh: bool
     ) -> tuple[Floats, Floats | None]:
         """Do all that follows the self-attention, whose result is `update`."""
         block, cross = self._block, self._cross
         x = block.leave(0, x, update)
-        options = {"key_mask": memory.keep, "threads": threads}
-        q = cross._queries(block.enter(1, x))
-        update, weights = cross._attend(q, memory.k, memory.v, options, weigh)
+        shared = {name: options.get(name) for name in ("precision", "threads")}
+        q = cross.queries(block.enter(1, x))
+        update, weights = cross.attend(
+            q, memory.k, memory.v, shared | {"key_mask": memory.keep}, weigh
+        )
         return block.feed_forward(block.leave(1, x, update)), weights
-
-
-class _Memory(NamedTuple):
-    k: Floats
-    v: Floats
-    keep: NDArray[np.bool_] | None
-
-
-class DecoderState:
-    """What one `DecoderLayer` remembers between steps."""
-
-    def __init__(self, layer: DecoderLayer, memory: _Memory) -> None:
-        self._layer, self._memory = layer, memory
-        self._cache = layer._own._new_cache(len(memory.k))
-        self._sources = np.arange(len(memory.k))  # Which of the first memories each sequence has.
-
-    def reorder(self, indices: ArrayLike) -> None:
-        """Gather sequences, with their memories, as beam search needs.
-
-        Parameters
-        ----------
-        indices : array_like of int
-            They may repeat, and their count is the new batch size.
-        """
-        self._cache.reorder(indices)
-        order = np.asarray(indices, np.intp)
-        sources = self._sources[order]
-        # Beams mostly change places with beams of the same input, and then no memory moves.
-        if not np.array_equal(sources, self._sources):
-            k, v, keep = self._memory
-            k, v = (x.swapaxes(1, 2)[order].swapaxes(1, 2) for x in (k, v))
-            self._memory = _Memory(k, v, None if keep is None else keep[order])
-            self._sources = sources
-
-    def truncate(self, lengths: ArrayLike) -> None:
-        """Forget the latest tokens, such as a rejected draft.
-
-        Parameters
-        ----------
-        lengths : int, or one for each sequence
-            How many tokens to keep.
-        """
-        self._cache.truncate(lengths)
 
 
 def _memory_key_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> NDArray[np.bool_] | None:

@@ -7,9 +7,11 @@ from typing import Any, Literal, Never, Self
 
 from numpy.typing import ArrayLike
 
+from .._types import Precision
 from ._block import Block
 from ._inputs import flag, given_options, sequences
-from ._multi_head import MultiHeadAttention
+from ._multi_head import opened_projections
+from ._projections import Projections, read_projections
 from ._weights import Weights
 
 
@@ -33,7 +35,7 @@ class EncoderLayer:
     (2, 3, 8)
     """
 
-    _attention: MultiHeadAttention
+    _attention: Projections
     _block: Block
 
     def __init__(self, *args: Never, **kwargs: Never) -> None:
@@ -73,7 +75,7 @@ class EncoderLayer:
             If a weight is missing or misshapen, or would be ignored.
         """
         reader, layer = Weights(weights, prefix), cls.__new__(cls)
-        layer._attention = MultiHeadAttention._read(reader, "self_attn.", num_heads, "E")
+        layer._attention = Projections(*read_projections(reader, "self_attn.", num_heads, "E"))
         layer._block = Block(reader, 2, norm_first, activation, eps)
         reader.finish()
         return layer
@@ -94,6 +96,7 @@ class EncoderLayer:
         softcap: float | None = None,
         alibi_slopes: ArrayLike | None = None,
         sinks: ArrayLike | None = None,
+        precision: Precision = "highest",
         threads: int | None = None,
     ) -> Any:
         """Run the layer on whole sequences.
@@ -106,8 +109,10 @@ class EncoderLayer:
         mask, key_mask : array_like, optional
             Broadcast to (..., num_heads, L, L) and (..., L). True **keeps** a key: the opposite
             of PyTorch's ``src_mask`` and ``src_key_padding_mask``.
-        causal, scale, bias, window, q_offset, kv_lengths, softcap, alibi_slopes, sinks, threads
+        causal, scale, bias, window, q_offset, kv_lengths, softcap, alibi_slopes, sinks
             As in `fastattn.attention`.
+        precision, threads
+            Likewise. They do not apply to the matrix products around the attention.
 
         Returns
         -------
@@ -119,8 +124,11 @@ class EncoderLayer:
         return_weights = flag("return_weights", return_weights)
         block, attention = self._block, self._attention
         x = sequences("x", x, block.width, block.dtype)
-        update, weights = attention._attend(
-            *attention._project(block.enter(0, x)), options, return_weights
+        update, weights = attention.attend(
+            *attention.project(block.enter(0, x)), options, return_weights
         )
         result = block.feed_forward(block.leave(0, x, update))
         return (result, weights) if return_weights else result
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        vars(self).update(stored, _attention=opened_projections(stored["_attention"]))

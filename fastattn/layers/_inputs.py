@@ -10,31 +10,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import attention
 from .._arrays import as_integer
 
 Floats = NDArray[np.floating[Any]]
 
-_OPTIONS = frozenset(
-    {
-        "causal",
-        "scale",
-        "mask",
-        "key_mask",
-        "bias",
-        "window",
-        "q_offset",
-        "kv_lengths",
-        "softcap",
-        "alibi_slopes",
-        "sinks",
-        "threads",
-    }
-)
+_OPTIONS = frozenset(attention.__kwdefaults__ or ())
 
 
 def given_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Pick the attention options that are set from a method's ``locals()``."""
-    return {name: x for name, x in arguments.items() if name in _OPTIONS and x is not None}
+    options = {name: x for name, x in arguments.items() if name in _OPTIONS and x is not None}
+    return options | {"precision": arguments["precision"]}  # None is an error there.
 
 
 def real_array(name: str, x: Any, *, or_bools: bool = False) -> NDArray[Any]:

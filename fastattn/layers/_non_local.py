@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import attention, attention_weights
+from .._types import Precision
 from ._inputs import Floats, epsilon, feature_maps, flag, integer
 from ._weights import Weights
 
@@ -96,7 +97,9 @@ class NonLocalBlock:
         reader.finish()
         return cls(wq, wk, wv, wo, bq=bq, bk=bk, bv=bv, bo=bo, subsample=subsample)
 
-    def __call__(self, x: ArrayLike, *, threads: int | None = None) -> Floats:
+    def __call__(
+        self, x: ArrayLike, *, precision: Precision = "highest", threads: int | None = None
+    ) -> Floats:
         """Run the block, in memory proportional to the number of positions.
 
         Parameters
@@ -104,7 +107,7 @@ class NonLocalBlock:
         x : array_like, shape (batch, C, *positions)
             With one, two or three position axes: length; height and width; or time, height and
             width.
-        threads : int, optional
+        precision, threads
             As in `fastattn.attention`.
 
         Returns
@@ -113,7 +116,7 @@ class NonLocalBlock:
             With the shape of `x`.
         """
         x = self._as_input(x)
-        mixed = attention(*self._project(x), scale=1, threads=threads)
+        mixed = attention(*self._project(x), scale=1, precision=precision, threads=threads)
         # Transposed, so that the product is already channels-first and can become the result.
         update: Floats = self._out.weight.T @ mixed[:, 0].swapaxes(1, 2)
         if self._out.bias is not None:

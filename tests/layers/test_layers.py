@@ -27,6 +27,7 @@ from fastattn.layers import (
     SqueezeExcite,
     sinusoidal_positions,
 )
+from fastattn.layers._projections import Projections
 
 L, S, H, D, DV = 9, 5, 4, 3, 5
 X, MEMORY, REAL_MEMORY = floats(2, L, E), floats(2, S, E), padding([3, S], S)
@@ -125,7 +126,7 @@ def test_steps_never_go_back_to_the_memory():
     layer, memory, keep = decoder(), MEMORY.copy(), REAL_MEMORY.copy()
     want, state = layer(X, memory, memory_key_mask=keep), layer.start(memory, keep)
     memory[...], keep[...] = np.nan, False
-    with mock.patch.object(MultiHeadAttention, "_keys_and_values", side_effect=AssertionError):
+    with mock.patch.object(Projections, "keys_and_values", side_effect=AssertionError):
         assert_close(layer.step(X, state), want)
 
 

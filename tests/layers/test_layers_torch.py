@@ -1,5 +1,8 @@
 """The sequence layers against PyTorch's own, and Bahdanau's formula."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from layer_support import HEADS, HIDDEN, E, assert_close, floats, padding, randomized, state_of
@@ -209,3 +212,22 @@ def test_additive_attention(dtype, biases):
     assert_close(got, want, dtype)
     assert_close(weights, alpha, dtype)
     assert_close(ours(X, context, values, key_mask=REAL_MEMORY), alpha @ tensor(values), dtype)
+
+
+def translation(row):
+    """Return the first keyword that the table of docs/layers.md gives for a row, as a function."""
+    page = (Path(__file__).parents[2] / "docs" / "layers.md").read_text(encoding="utf-8")
+    keyword = re.search(rf"^\| {row}.*? \| `(.*?)`", page, re.M)[1]
+    return lambda m: eval(f"dict({keyword})", {"m": m})
+
+
+@pytest.mark.parametrize("batch", [2, HEADS, 5])
+def test_float_padding_masks_as_the_docs_translate_them(batch):
+    """With a batch as long as the sequence, a (B, S) array would also broadcast as (L, S)."""
+    x, soft = floats(batch, 5, E), floats(batch, 5, seed=1)
+    hard = np.where(padding(np.arange(batch) + 1, 5), 0, -np.inf)
+    ours, theirs = transformer_layer("DecoderLayer", F64, True, False, "relu")
+    masks = {"tgt_key_padding_mask": tensor(soft), "memory_key_padding_mask": tensor(hard)}
+    options = translation("A float `key_padding_mask`")(soft)
+    options |= translation("A float `memory_key_padding_mask`")(hard)
+    assert_close(ours(x, x, causal=False, **options), theirs(tensor(x), tensor(x), **masks))
