@@ -15,7 +15,9 @@ except ModuleNotFoundError as _error:
 from . import reference
 from ._additive import additive_attention, additive_attention_weights
 from ._attention import attention
+from ._biases import GridBias, RelativeBias
 from ._cache import KVCache
+from ._mask import Mask
 from ._merge import merge_states
 from ._settings import get_num_threads, set_num_threads, show_config
 from ._varlen import attention_varlen
@@ -23,7 +25,10 @@ from ._vjp import attention_vjp
 from ._weights import attention_weights
 
 __all__ = [
+    "GridBias",
     "KVCache",
+    "Mask",
+    "RelativeBias",
     "__version__",
     "additive_attention",
     "additive_attention_weights",
