@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import NamedTuple
 
 COMMON_FLAGS = ("-std=c11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden")
@@ -22,9 +23,7 @@ class Unit(NamedTuple):
 
 def units(machine: str) -> list[Unit]:
     """List the translation units for a CPU family, such as "x86_64" or "aarch64"."""
-    found = [
-        Unit(name, f"{name}.c", ()) for name in ("cpu", "fastattn", "plan", "pool", "sequence")
-    ]
+    found = [Unit(path.stem, path.name, ()) for path in sorted(Path(__file__).parent.glob("*.c"))]
     for target, flags in {"generic": (), **_TARGETS.get(machine, {})}.items():
         source = f"targets/{target}.c"
         found.append(Unit(f"{target}_float32", source, (*flags, "-DFA_DOUBLE=0")))

@@ -3,6 +3,12 @@
 
 #define VECTOR_BYTES 32
 #define STEERS_COMPILER
+#define UNSIGNED_BYTES 1
+#ifdef __AVXVNNI__
+#define SHORT_SUMS 0
+#else
+#define SHORT_SUMS 1
+#endif
 #include "integers.h"
 #include "vector.h"
 
@@ -64,7 +70,29 @@ INLINE void narrow_int16(void *to, signed_words x) {
     _mm_storeu_si128(to, _mm_packs_epi32(low, high));
 }
 
-#ifdef __AVXVNNI__
+INLINE __m256i pack_in_order(signed_words first, signed_words second) {
+    return _mm256_permute4x64_epi64(_mm256_packs_epi32((__m256i)first, (__m256i)second), 0xd8);
+}
+
+INLINE void narrow_int16_pair(void *to, signed_words first, signed_words second) {
+    _mm256_storeu_si256(to, pack_in_order(first, second));
+}
+
+INLINE void narrow_int8_pair(void *to, signed_words first, signed_words second) {
+    __m256i both = pack_in_order(first, second);
+    __m128i high = _mm256_extracti128_si256(both, 1);
+    _mm_storeu_si128(to, _mm_packs_epi16(_mm256_castsi256_si128(both), high));
+}
+
+INLINE words join_int16(signed_words first, signed_words second) {
+    return (words)_mm256_blend_epi16((__m256i)first, (__m256i)((words)second << 16), 0xaa);
+}
+
+INLINE signed_words multiply_int16(words a, words b) {
+    return (signed_words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+
+#if !SHORT_SUMS
 INLINE signed_words dot_int16(words a, words b, signed_words sum) {
     __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
@@ -74,15 +102,24 @@ INLINE signed_words dot_int8(words a, words b, signed_words sum) {
     __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
 }
+
+INLINE signed_words dot_int8_short(words a, words b, signed_words partial) {
+    return dot_int8(a, b, partial);
+}
 #else
 INLINE signed_words dot_int16(words a, words b, signed_words sum) {
-    __m256i products = _mm256_madd_epi16((__m256i)a, (__m256i)b);
-    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
+    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(multiply_int16(a, b)));
     return sum;
 }
 
 INLINE signed_words dot_int8(words a, words b, signed_words sum) {
     words pairs = (words)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
     return dot_int16(pairs, (words){0} + 0x00010001, sum);
+}
+
+INLINE signed_words dot_int8_short(words a, words b, signed_words partial) {
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+    __asm__("vpaddw %1, %0, %0" : "+x"(partial) : "x"(pairs));
+    return partial;
 }
 #endif

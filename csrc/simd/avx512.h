@@ -2,6 +2,12 @@
 #include <immintrin.h>
 
 #define VECTOR_BYTES 64
+#define UNSIGNED_BYTES 1
+#ifdef __AVX512VNNI__
+#define SHORT_SUMS 0
+#else
+#define SHORT_SUMS 1
+#endif
 #include "integers.h"
 #include "vector.h"
 
@@ -63,7 +69,27 @@ INLINE void narrow_int16(void *to, signed_words x) {
     memcpy(to, &low, sizeof low);
 }
 
-#ifdef __AVX512VNNI__
+INLINE void narrow_int16_pair(void *to, signed_words first, signed_words second) {
+    narrow_int16(to, first);
+    narrow_int16((char *)to + sizeof(halves), second);
+}
+
+INLINE void narrow_int8_pair(void *to, signed_words first, signed_words second) {
+    typedef int8_t quarters __attribute__((vector_size(FLOAT_LANES)));
+    quarters both[2] = {__builtin_convertvector(first, quarters),
+                        __builtin_convertvector(second, quarters)};
+    memcpy(to, both, sizeof both);
+}
+
+INLINE words join_int16(signed_words first, signed_words second) {
+    return ((words)first & 0xffff) | (words)second << 16;
+}
+
+INLINE signed_words multiply_int16(words a, words b) {
+    return (signed_words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+
+#if !SHORT_SUMS
 // With the intrinsics, GCC copies each sum to another register and back.
 INLINE signed_words dot_int16(words a, words b, signed_words sum) {
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -74,13 +100,21 @@ INLINE signed_words dot_int8(words a, words b, signed_words sum) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 }
+
+INLINE signed_words dot_int8_short(words a, words b, signed_words partial) {
+    return dot_int8(a, b, partial);
+}
 #else
 INLINE signed_words dot_int16(words a, words b, signed_words sum) {
-    return (signed_words)((words)sum + (words)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+    return (signed_words)((words)sum + (words)multiply_int16(a, b));
 }
 
 INLINE signed_words dot_int8(words a, words b, signed_words sum) {
     words pairs = (words)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
     return dot_int16(pairs, (words){0} + 0x00010001, sum);
+}
+
+INLINE signed_words dot_int8_short(words a, words b, signed_words partial) {
+    return (signed_words)((shorts)partial + (shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b));
 }
 #endif

@@ -1,5 +1,7 @@
 // Any CPU: 16-byte vectors, which the compiler maps to what the baseline has.
 #define VECTOR_BYTES 16
+#define UNSIGNED_BYTES 0
+#define SHORT_SUMS 0
 #include "integers.h"
 #include "vector.h"
 
@@ -70,6 +72,22 @@ INLINE void narrow_int16(void *to, signed_words x) {
     memcpy(to, &low, sizeof low);
 }
 
+INLINE void narrow_int16_pair(void *to, signed_words first, signed_words second) {
+    narrow_int16(to, first);
+    narrow_int16((char *)to + sizeof(halves), second);
+}
+
+INLINE void narrow_int8_pair(void *to, signed_words first, signed_words second) {
+    typedef int8_t quarters __attribute__((vector_size(FLOAT_LANES)));
+    quarters both[2] = {__builtin_convertvector(first, quarters),
+                        __builtin_convertvector(second, quarters)};
+    memcpy(to, both, sizeof both);
+}
+
+INLINE words join_int16(signed_words first, signed_words second) {
+    return ((words)first & 0xffff) | (words)second << 16;
+}
+
 // Signed number `which` of those that are `width` bits wide.
 INLINE signed_words number_in(words x, int width, int which) {
     return (signed_words)(x << (32 - width * (which + 1))) >> (32 - width);
@@ -81,10 +99,18 @@ INLINE signed_words dot_numbers(int width, words a, words b, signed_words sum) {
     return (signed_words)total;
 }
 
+INLINE signed_words multiply_int16(words a, words b) {
+    return dot_numbers(16, a, b, (signed_words){0});
+}
+
 INLINE signed_words dot_int16(words a, words b, signed_words sum) {
     return dot_numbers(16, a, b, sum);
 }
 
 INLINE signed_words dot_int8(words a, words b, signed_words sum) {
     return dot_numbers(8, a, b, sum);
+}
+
+INLINE signed_words dot_int8_short(words a, words b, signed_words partial) {
+    return dot_int8(a, b, partial);
 }

@@ -38,18 +38,35 @@ INLINE words nibble_pair(words x, int which) {
 INLINE words nibble_quad(words x, int which) { return x >> 4 * which & 0x0f0f0f0f; }
 
 // The low 16 bits of each lane of `first` and `second`, as a pair.
-INLINE words join_int16(signed_words first, signed_words second) {
-    return ((words)first & 0xffff) | (words)second << 16;
-}
-
+INLINE words join_int16(signed_words first, signed_words second);
 // The nearest integers, with ties to even. Lanes that do not fit get any value.
 INLINE signed_words round_to_integers(floats x);
 // Writes FLOAT_LANES int16 in order, at any alignment. Every lane must fit.
 INLINE void narrow_int16(void *to, signed_words x);
-// Each lane of a and b is a signed pair. Adds both of their products to `sum`, modulo 2^32.
+// These write the 2 * FLOAT_LANES lanes of both, likewise.
+INLINE void narrow_int16_pair(void *to, signed_words first, signed_words second);
+INLINE void narrow_int8_pair(void *to, signed_words first, signed_words second);
+
+// Each lane of a and b is a signed pair. The sum of both of their products.
+INLINE signed_words multiply_int16(words a, words b);
+// Adds that to `sum`, modulo 2^32.
 INLINE signed_words dot_int16(words a, words b, signed_words sum);
 // Each lane of a is a quad of numbers from 0 to 127, which every instruction set reads alike, and
 // each lane of b is a signed quad. Adds their four products to `sum`, modulo 2^32.
 INLINE signed_words dot_int8(words a, words b, signed_words sum);
+
+// Where no instruction does that, it is twice as fast to keep short sums. The instruction set's
+// header then sets SHORT_SUMS to 1. A lane of `partial` is then a pair: one sum for the products of
+// bytes 0 and 1, one for those of bytes 2 and 3, each modulo 2^16. Otherwise this is dot_int8.
+//
+// If the header sets UNSIGNED_BYTES to 1, the numbers of a may go up to 255 here. With short sums,
+// the two products that a step adds to one sum must then fit in an int16 together.
+INLINE signed_words dot_int8_short(words a, words b, signed_words partial);
+
+// Adds a result of dot_int8_short, whose sums must fit their type, to `sum`.
+INLINE signed_words add_short_sums(signed_words partial, signed_words sum) {
+    if (SHORT_SUMS) return dot_int16((words)partial, (words){0} + 0x00010001, sum);
+    return (signed_words)((words)sum + (words)partial);
+}
 
 #endif

@@ -5,6 +5,12 @@
 #ifndef __clang__
 #define STEERS_COMPILER
 #endif
+#define UNSIGNED_BYTES 0
+#ifdef __ARM_FEATURE_DOTPROD
+#define SHORT_SUMS 0
+#else
+#define SHORT_SUMS 1
+#endif
 #include "integers.h"
 #include "vector.h"
 
@@ -61,18 +67,49 @@ INLINE void narrow_int16(void *to, signed_words x) {
     vst1_u8(to, vreinterpret_u8_s16(vmovn_s32(x)));
 }
 
-INLINE signed_words dot_int16(words a, words b, signed_words sum) {
-    int32x4_t low = vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
-    int32x4_t high = vmull_high_s16((int16x8_t)a, (int16x8_t)b);
-    return (signed_words)((words)sum + (words)vpaddq_s32(low, high));
+INLINE void narrow_int16_pair(void *to, signed_words first, signed_words second) {
+    vst1q_u8(to, (uint8x16_t)vuzp1q_s16((int16x8_t)first, (int16x8_t)second));
 }
 
+INLINE void narrow_int8_pair(void *to, signed_words first, signed_words second) {
+    vst1_s8(to, vmovn_s16(vuzp1q_s16((int16x8_t)first, (int16x8_t)second)));
+}
+
+INLINE words join_int16(signed_words first, signed_words second) {
+    return (words)vtrn1q_s16((int16x8_t)first, (int16x8_t)second);
+}
+
+INLINE signed_words multiply_int16(words a, words b) {
+    int32x4_t low = vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
+    return vpaddq_s32(low, vmull_high_s16((int16x8_t)a, (int16x8_t)b));
+}
+
+INLINE signed_words dot_int16(words a, words b, signed_words sum) {
+    return (signed_words)((words)sum + (words)multiply_int16(a, b));
+}
+
+#if !SHORT_SUMS
 INLINE signed_words dot_int8(words a, words b, signed_words sum) {
-#ifdef __ARM_FEATURE_DOTPROD
     return vdotq_s32(sum, (int8x16_t)b, (int8x16_t)a);
+}
+
+INLINE signed_words dot_int8_short(words a, words b, signed_words partial) {
+    return dot_int8(a, b, partial);
+}
 #else
+INLINE signed_words dot_int8(words a, words b, signed_words sum) {
     int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)a), vget_low_s8((int8x16_t)b));
     int16x8_t high = vmull_high_s8((int8x16_t)a, (int8x16_t)b);
     return vpadalq_s16(sum, vpaddq_s16(low, high));
-#endif
 }
+
+// A widening multiplication takes half a register, so the even bytes go before the odd ones. In a
+// micro-kernel, each operand is sorted once for all its products.
+INLINE signed_words dot_int8_short(words a, words b, signed_words partial) {
+    const uint8x16_t order = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
+    int8x16_t x = vqtbl1q_s8((int8x16_t)a, order);
+    int8x16_t y = vqtbl1q_s8((int8x16_t)b, order);
+    int16x8_t even = vmlal_s8((int16x8_t)partial, vget_low_s8(x), vget_low_s8(y));
+    return (signed_words)vmlal_high_s8(even, x, y);
+}
+#endif
