@@ -1,16 +1,23 @@
-"""Brings a caller's options to the types of the operator's schema. The extension checks values."""
+"""Brings a caller's options to the types of the operator's schema.
+
+The extension judges every value. One that already has its type waits for the call to be judged, so
+that the compiler can trace this file; any other is judged here, before it is converted.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .. import _core
 from ._kernel import Options
+
+_LARGEST = 2**63 - 1
 
 
 def check_inputs(q: object, k: object, v: object) -> None:
@@ -35,6 +42,17 @@ def convert(given: Options) -> Options:
     return options
 
 
+def flag(name: str, value: Any) -> bool:
+    """Convert an option that is True or False."""
+    if type(value) is not bool and not _is_int64(value, 0, 1):
+        _core.check_options({name: value})
+    return bool(value)
+
+
+def _is_int64(value: Any, low: int = -_LARGEST - 1, high: int = _LARGEST) -> bool:
+    return isinstance(value, torch.SymInt) or (type(value) is int and low <= value <= high)
+
+
 def _tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
@@ -49,66 +67,61 @@ def _tensor(name: str, value: Any) -> Tensor:
     return torch.tensor(value, dtype=torch.float64, device="cpu") if x.is_floating_point() else x
 
 
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, not {value!r}")
-    return bool(value)
-
-
 def _real(name: str, value: Any) -> float:
     if type(value) is float:
         return value
-    if isinstance(value, bool) or not isinstance(value, Real | torch.SymFloat):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not (_is_int64(value) or isinstance(value, torch.SymFloat)):
+        _core.check_options({name: value})
     return float(value)
 
 
-def _integer(name: str, value: Any, low: int = -(2**63), high: int = 2**63 - 1) -> Any:
-    if isinstance(value, torch.SymInt):
+def _threads(name: str, value: Any) -> Any:
+    if _is_int64(value):
         return value
-    if type(value) is not int:
-        if isinstance(value, bool) or not isinstance(value, Integral):
-            raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-        value = int(value)
-    if not low <= value <= high:
-        raise ValueError(f"{name} must be in {low}..{high}, not {value}")
-    return value
+    _core.check_options({name: value})
+    return min(int(value), _LARGEST)
 
 
 def _seed(name: str, value: Any) -> Any:
-    return _integer(name, value, 0, 2**64 - 1)
+    if _is_int64(value, 0, 2**64 - 1):
+        return value
+    _core.check_options({name: value})
+    return int(value)
 
 
 def _offset(name: str, value: Any) -> Any:
-    is_array = isinstance(value, Tensor | list | tuple | np.ndarray)
-    return _tensor(name, value) if is_array else _integer(name, value)
+    if _is_int64(value):
+        return value
+    if isinstance(value, Tensor | list | tuple | np.ndarray):
+        return _tensor(name, value)
+    return _core.integers(name, value).tolist()
 
 
 def _window(name: str, value: Any) -> tuple[Any, Any]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise TypeError(
-            f"window must be a pair (left, right), not {value!r}: "
-            "(W - 1, 0) keeps a query's own key and the W - 1 before it"
-        )
-    left, right = (None if side is None else _integer(name, side) for side in value)
+    is_pair = isinstance(value, tuple | list) and len(value) == 2
+    if is_pair and all(side is None or _is_int64(side) for side in value):
+        return value[0], value[1]
+    _core.check_options({name: value})
+    left, right = (None if side is None else min(int(side), _LARGEST) for side in value)
     return left, right
 
 
-def _layout(name: str, value: Any) -> str:
-    if not isinstance(value, str) or value not in ("HLD", "LHD"):
-        raise ValueError(f"layout must be 'HLD' or 'LHD', not {value!r}")
-    return value
+def _word(name: str, value: Any) -> str:
+    if type(value) is not str:
+        _core.check_options({name: value})
+    return value  # type: ignore[no-any-return]
 
 
-_DEFAULTS: Options = {"causal": False, "dropout": 0.0, "layout": "HLD"}
+_DEFAULTS: Options = {"causal": False, "dropout": 0.0, "layout": "HLD", "precision": "highest"}
 _CONVERTERS: dict[str, Callable[[str, Any], Any]] = {
-    "causal": _flag,
+    "causal": flag,
     "scale": _real,
     "window": _window,
     "q_offset": _offset,
     "softcap": _real,
     "dropout": _real,
     "seed": _seed,
-    "layout": _layout,
-    "threads": _integer,
+    "layout": _word,
+    "precision": _word,
+    "threads": _threads,
 }

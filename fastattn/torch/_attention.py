@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from ._arguments import check_inputs, convert
+from .._types import Precision
+from ._arguments import check_inputs, convert, flag
 from ._dispatch import attend
 
 _Array = Tensor | Sequence[Any] | float
@@ -33,6 +34,7 @@ def attention(
     dropout: float = 0.0,
     seed: int | None = None,
     layout: Literal["HLD", "LHD"] = "HLD",
+    precision: Precision = "highest",
     return_lse: bool = False,
     threads: int | None = None,
 ) -> Any:
@@ -50,6 +52,8 @@ def attention(
         positions by default; PyTorch's ``is_causal`` is ``causal=True, q_offset=0``.
     softcap, alibi_slopes, sinks, dropout, layout, return_lse
         Likewise.
+    precision : {"highest", "high", "low"}
+        Likewise, but a call that needs gradients is exact.
     seed : int, optional
         Fixes the dropout pattern. By default it is drawn from PyTorch's generator.
     threads : int, optional
@@ -91,9 +95,10 @@ def attention(
         "dropout": dropout,
         "seed": seed,
         "layout": layout,
+        "precision": precision,
         "threads": threads,
     }
-    return attend(q, k, v, convert(given), "contiguous", return_lse)
+    return attend(q, k, v, convert(given), "contiguous", flag("return_lse", return_lse))
 
 
 def attention_varlen(
@@ -112,6 +117,7 @@ def attention_varlen(
     sinks: _Array | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
+    precision: Precision = "highest",
     return_lse: bool = False,
     threads: int | None = None,
 ) -> Any:
@@ -125,7 +131,7 @@ def attention_varlen(
         Where each sequence starts, and then the token count. The keys' defaults to the queries'.
     causal, scale, window, q_offset, softcap, alibi_slopes, sinks, dropout, seed
         As in `fastattn.torch.attention`, for each sequence.
-    return_lse, threads
+    precision, return_lse, threads
         Likewise.
 
     Returns
@@ -159,6 +165,7 @@ def attention_varlen(
         "sinks": sinks,
         "dropout": dropout,
         "seed": seed,
+        "precision": precision,
         "threads": threads,
     }
-    return attend(q, k, v, convert(given), "contiguous", return_lse)
+    return attend(q, k, v, convert(given), "contiguous", flag("return_lse", return_lse))

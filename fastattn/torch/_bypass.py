@@ -1,13 +1,24 @@
-"""Decides when a call may bypass the dispatcher, which costs more than a small attention does.
+"""What in PyTorch is watching a call. If nothing is, the call may bypass the dispatcher.
 
-Inside a model these lines run on cold caches, where each call into PyTorch takes microseconds and
-the obvious ones (`is_compiling`, `_dispatch_keys`) ten or more.
+The dispatcher costs more than a small attention does. Inside a model these lines run on cold
+caches, where each call into PyTorch takes microseconds and the obvious ones (`is_compiling`,
+`_dispatch_keys`) ten or more.
 """
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterable
+
 import torch
 from torch import _C, Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch._C._autograd import _profiler_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -16,25 +27,53 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
-    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def may_bypass(values: tuple[object, ...]) -> bool:
+def is_only_mapped() -> bool:
+    """Whether every transform at work is `vmap`."""
+    if is_dynamo_compiling() or forward_ad._current_level >= 0:
+        return False
+    levels = _C._functorch.get_interpreter_stack() or ()
+    return all(level.key() == _C._functorch.TransformType.Vmap for level in levels)
+
+
+def has_tangent(x: Tensor) -> bool:
+    """Whether forward-mode differentiation has reached `x`."""
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
+
+
+def is_exporting_onnx() -> bool:
+    """Whether the call is bound for a graph that can hold only PyTorch's own operators."""
+    return (
+        not is_dynamo_compiling() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+    )
+
+
+def is_watched() -> bool:
+    """Whether a compiler, a mode, a tracer, a transform or the profiler has to see every call."""
+    return bool(
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _is_tracing()
+        or _profiler_enabled()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def may_bypass(values: Iterable[object]) -> bool:
     """Whether nothing in PyTorch has to see a call, and its tensors' memory holds their values.
 
     A sparse or nested tensor passes, and raises when it is exported.
     """
-    if (
-        is_dynamo_compiling()
-        or _C._len_torch_dispatch_stack()
-        or _C._is_torch_function_mode_enabled()
-        or _C._is_tracing()
-        or is_transformed()
-    ):
+    if is_watched():
         return False
     for x in values:
-        if isinstance(x, Tensor) and (
-            type(x) not in PLAIN_TYPES or not x.is_cpu or x.is_neg() or x._is_zerotensor()
-        ):
+        if type(x) in PLAIN_TYPES:
+            if not x.is_cpu or x.is_neg() or x._is_zerotensor():  # type: ignore[attr-defined]
+                return False
+        elif isinstance(x, Tensor):
             return False
     return True

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from . import _kernel, _operator
-from ._bypass import PLAIN_TYPES, is_transformed, may_bypass
+from . import _autograd, _kernel, _operator, _plain
+from ._bypass import PLAIN_TYPES, has_tangent, is_exporting_onnx, is_transformed, may_bypass
 from ._kernel import FLOATS, Options
 
 
@@ -26,22 +25,34 @@ def attend(
         q, k, v = _as_float("q", q), _as_float("k", k), _as_float("v", v)
     if "alibi_slopes" in options:
         _check_constant(options["alibi_slopes"])
-    lse: Tensor | None
-    values = (q, k, v, *options.values())
-    if not may_bypass(values):
+    if "dropout" in options:
+        options = {**options, "seed": _seed(options.get("seed"))}
+    elif "seed" in options:
+        options = {name: x for name, x in options.items() if name != "seed"}
+    if not may_bypass((q, k, v, *options.values())):
         _check_tensors(q, k, v, options)
-        out, lse, _ = _operator.call(q, k, v, options, order)
+        if is_exporting_onnx():
+            out, lse = _plain.attention(q, k, v, options)
+        else:
+            out, lse, _ = _operator.call(q, k, v, options, order)
         return (out, lse) if return_lse else out
     try:
-        if "dropout" in options or (torch.is_grad_enabled() and _any_needs_gradient(values)):
-            out, lse, _ = _operator.call_directly(q, k, v, options, order)
-        else:
-            out = _kernel.new_result(q, k, v, options, order)
-            lse = _kernel.new_sums(out) if return_lse else None
-            _kernel.forward(q, k, v, options, out, lse, None)
+        return attend_directly(q, k, v, options, order, return_lse)
     except (RuntimeError, BufferError):
         _check_tensors(q, k, v, options)  # to name a tensor that could not be exported
         raise
+
+
+def attend_directly(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, order: str, return_lse: bool = False
+) -> Any:
+    """Do what the operator does, where `may_bypass` allows it, in a fraction of the time."""
+    if _autograd.is_needed(q, k, v, options):
+        run = _kernel.forward_for_training
+        return _autograd.record(run, q, k, v, options, order, 1 + return_lse)
+    out = _kernel.new_result(q, k, v, options, order)
+    lse = _kernel.new_sums(out) if return_lse else None
+    _kernel.forward(q, k, v, options, out, lse, None)
     return (out, lse) if return_lse else out
 
 
@@ -52,8 +63,11 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
-def _any_needs_gradient(values: tuple[object, ...]) -> bool:
-    return any(isinstance(x, Tensor) and x.requires_grad for x in values)
+def _seed(given: int | None) -> Tensor:
+    """Return the seed as a tensor, so that a compiled graph can draw a new one in each call."""
+    if given is None:
+        return torch.randint(2**62, (), device="cpu")
+    return torch.tensor(given - 2**64 if given >= 2**63 else given, device="cpu")
 
 
 def _as_float(name: str, x: Tensor) -> Tensor:
@@ -91,7 +105,7 @@ def _check_tensor(name: str, x: Tensor, q: Tensor) -> None:
         raise TypeError(f"{name} is nested and must be dense: pack it for attention_varlen")
     if x.layout != torch.strided:
         raise TypeError(f"{name} is {x.layout} and must be dense: pass {name}.to_dense()")
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:  # type: ignore[no-untyped-call]
+    if has_tangent(x):
         raise NotImplementedError(f"{name} has a tangent, and fastattn has no forward-mode AD")
     if is_transformed() and x.requires_grad and torch._C._functorch.is_gradtrackingtensor(x):
         raise NotImplementedError(

@@ -16,15 +16,38 @@ Options = dict[str, Any]
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
+#: The options that have gradients. They follow q, k and v in every list of gradients.
+LEARNED = ("bias", "sinks", "by_column")
 
-def new_result(q: Tensor, k: Tensor, v: Tensor, options: Options, order: str) -> Tensor:
-    """Allocate the result of attention.
+# The `order` of a result in memory is "contiguous"; "tokens_first", where a (B, H, L, Dv) result
+# lies as (B, L, H, Dv); or one of the drop-in's two, which also say whose habits to follow.
+FUSED = "like_q"  # PyTorch's fused kernel would run: the result has the shape and order of q
+UNFUSED = "unfused"  # its plain operators would: the result is contiguous
 
-    `order` is its order in memory: "contiguous"; "like_q", where it has the shape and type of
-    `q`; or "tokens_first", where a (B, H, L, Dv) result lies as (B, L, H, Dv).
+
+def result_type(q: Tensor, k: Tensor, v: Tensor) -> torch.dtype:
+    """Return the type of the result of attention."""
+    dtype = q.dtype
+    if dtype == k.dtype == v.dtype:
+        return dtype
+    return torch.float64 if torch.float64 in (dtype, k.dtype, v.dtype) else torch.float32
+
+
+def sums_type(dtype: torch.dtype) -> torch.dtype:
+    """Return the type in which the kernels add up a result of this type."""
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def new_result(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, order: str, unrounded: bool = False
+) -> Tensor:
+    """Allocate the result of attention, in the type of the sums if it is to stay `unrounded`.
+
     Shapes that do not fit together are left for the extension to refuse.
     """
-    if order == "like_q":
+    if order == FUSED:
+        if unrounded and q.itemsize == 2:
+            return torch.empty_like(q, dtype=torch.float32)
         return torch.empty_like(q)
     shape: tuple[int, ...] = q.shape
     k_shape, v_shape = k.shape, v.shape
@@ -34,13 +57,13 @@ def new_result(q: Tensor, k: Tensor, v: Tensor, options: Options, order: str) ->
         and shape[3] == v_shape[3]
     ):
         shape = _broadcast_result(shape, k_shape, v_shape, options)
-    if not q.dtype == k.dtype == v.dtype:
-        is_double = torch.float64 in (q.dtype, k.dtype, v.dtype)
-        q = q.new_empty((), dtype=torch.float64 if is_double else torch.float32)
+    dtype = result_type(q, k, v)
+    if unrounded:
+        dtype = sums_type(dtype)
     if order == "tokens_first" and len(shape) == 4:
         _, H, L, Dv = shape
-        return q.new_empty_strided(shape, (L * H * Dv, Dv, H * Dv, 1))
-    return q.new_empty(shape)
+        return q.new_empty_strided(shape, (L * H * Dv, Dv, H * Dv, 1), dtype=dtype)
+    return q.new_empty(shape, dtype=dtype)
 
 
 def _broadcast_result(
@@ -59,8 +82,7 @@ def _broadcast_result(
 
 def new_sums(out: Tensor, *tail: int) -> Tensor:
     """Allocate `tail` numbers for each row of `out`, in the type in which the kernels add."""
-    dtype = torch.float64 if out.dtype == torch.float64 else torch.float32
-    return out.new_empty((*out.shape[:-1], *tail), dtype=dtype)
+    return out.new_empty((*out.shape[:-1], *tail), dtype=sums_type(out.dtype))
 
 
 def forward(
@@ -84,6 +106,17 @@ def forward(
     )
 
 
+def forward_for_training(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, order: str, with_lse: bool
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Return the unrounded result, the log-sum-exp if it is wanted, and the row statistics."""
+    out = new_result(q, k, v, options, order, True)
+    lse = new_sums(out) if with_lse else None
+    stats = new_sums(out, 2)
+    forward(q, k, v, options, out, lse, stats)
+    return out, lse, stats
+
+
 def backward(
     q: Tensor,
     k: Tensor,
@@ -95,14 +128,22 @@ def backward(
     d_lse: Tensor | None,
     gradients: Sequence[Tensor | None],
 ) -> None:
-    """Fill `gradients`: those of q, k, v, bias and sinks, or None for any that is not wanted."""
+    """Fill `gradients`: those of q, k, v and `LEARNED`, or None for any that is not wanted."""
     rest = [None if x is None else to_dlpack(x) for x in (out, stats, d_out, d_lse, *gradients)]
+    del rest[9:]
     _core.backward(to_dlpack(q), to_dlpack(k), to_dlpack(v), _lend(options), *rest)
 
 
 def _lend(options: Options) -> Options:
     # PyTorch's workers still spin after the last matrix product, so the tasks are given to them.
-    lent: Options = {"openmp": True, "threads": torch.get_num_threads()}
+    workers = torch.get_num_threads()
+    lent: Options = {"openmp": True, "threads": workers}
+    if not options:
+        return lent
     for name, value in options.items():
         lent[name] = to_dlpack(value) if isinstance(value, Tensor) else value
+    if lent["threads"] > workers:
+        lent["openmp"] = False  # OpenMP ends the process if it cannot start a thread
+    if isinstance(options.get("seed"), Tensor):
+        lent["seed"] = options["seed"].item() % 2**64
     return lent

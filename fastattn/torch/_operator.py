@@ -1,181 +1,140 @@
-"""The custom operators through which autograd, `torch.compile` and tracers see the kernels."""
+"""The custom operators, through which `torch.compile`, tracers and modes see the kernels."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
-from . import _kernel
-from ._bypass import may_bypass
+from .. import _core
+from . import _autograd, _kernel, _plain, _vmap
+from ._bypass import PLAIN_TYPES, has_tangent, is_exporting_onnx
 from ._kernel import Options
-
-# The operators' arguments after q, k and v. The first two have gradients. The seed is a tensor
-# so that a compiled graph can draw a new one in each call.
-_TENSORS = (
-    "bias",
-    "sinks",
-    "mask",
-    "key_mask",
-    "q_offsets",
-    "kv_lengths",
-    "alibi_slopes",
-    "cu_seqlens_q",
-    "cu_seqlens_k",
-    "seed",
-)
-_SCALARS = {
-    "causal": "bool",
-    "scale": "float",
-    "left": "SymInt",
-    "right": "SymInt",
-    "q_offset": "SymInt",
-    "softcap": "float",
-    "dropout": "float",
-    "layout": "str",
-    "threads": "int",
-}
-_NAMES = (*_TENSORS, *_SCALARS)
-_LAYOUT = _NAMES.index("layout")
-_INPUTS = ", ".join(
-    ["Tensor q, Tensor k, Tensor v"]
-    + [f"Tensor? {name}" for name in _TENSORS]
-    + [f"{kind}? {name}" for name, kind in _SCALARS.items()]
+from ._schema import (
+    BACKWARD,
+    FORWARD,
+    INFERENCE,
+    LIBRARY,
+    TRAINING,
+    flatten,
+    of_backward,
+    of_forward,
 )
 
-
-def call(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, order: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the result, the log-sum-exp and the row statistics, by way of the dispatcher."""
-    return torch.ops.fastattn.attention.default(q, k, v, *flatten(options), order)  # type: ignore[no-any-return]
+_Results = tuple[Tensor, Tensor, Tensor]
 
 
-def call_directly(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, order: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Do what `call` does, where `may_bypass` allows it, in a fraction of the time."""
-    return _Direct.apply(q, k, v, *flatten(options), order)  # type: ignore[no-any-return, no-untyped-call]
+def call(q: Tensor, k: Tensor, v: Tensor, options: Options, order: str) -> _Results:
+    """Return the result and the log-sum-exp, by way of the dispatcher, and a tensor to ignore."""
+    return FORWARD(q, k, v, *flatten(options, order, INFERENCE))  # type: ignore[no-any-return]
 
 
-def flatten(options: Options) -> list[Any]:
-    """Turn options into the operators' arguments."""
-    flat = dict(options)
-    if "window" in flat:
-        flat["left"], flat["right"] = flat["window"]
-    if isinstance(flat.get("q_offset"), Tensor):
-        flat["q_offsets"] = flat.pop("q_offset")
-    if "seed" in flat:
-        seed = flat["seed"]
-        flat["seed"] = torch.tensor(seed - 2**64 if seed >= 2**63 else seed, device="cpu")
-    elif "dropout" in flat:
-        flat["seed"] = torch.randint(2**62, (), device="cpu")
-    return [flat.get(name) for name in _NAMES]
+def _new_results(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, order: str, mode: str | None
+) -> _Results:
+    out = _kernel.new_result(q, k, v, options, order, mode == TRAINING)
+    return out, _kernel.new_sums(out), _kernel.new_sums(out, 0 if mode == INFERENCE else 2)
 
 
-def _unflatten(arguments: Sequence[Any]) -> Options:
-    options = {name: x for name, x in zip(_NAMES, arguments, strict=True) if x is not None}
-    if "left" in options or "right" in options:
-        options["window"] = options.pop("left", None), options.pop("right", None)
-    if "q_offsets" in options:
-        options["q_offset"] = options.pop("q_offsets")
-    if "seed" in options:
-        options["seed"] = options["seed"].item() % 2**64
-    return options
+def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> _Results:
+    options, (order, mode) = of_forward(rest)
+    out, lse, stats = _new_results(q, k, v, options, order, mode)
+    _kernel.forward(q, k, v, options, out, lse, None if mode == INFERENCE else stats)
+    return out, lse, stats
 
 
-def _new_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    out = _kernel.new_result(q, k, v, {"layout": rest[_LAYOUT]}, rest[-1])
-    return out, _kernel.new_sums(out), _kernel.new_sums(out, 2)
+def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> _Results:
+    options, (order, mode) = of_forward(rest)
+    _core.check_options({name: x for name, x in options.items() if type(x) in (str, float)})
+    return _new_results(q, k, v, options, order, mode)
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    results = _new_results(q, k, v, *rest)
-    _kernel.forward(q, k, v, _unflatten(rest[:-1]), *results)
-    return results
+def _below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
-def _new_gradients(*inputs: Any) -> tuple[Tensor | None, ...]:
-    pairs = zip(inputs, inputs[-1], strict=False)
+def _forward_with_autograd(keys: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+    """Only here is it known whether gradients are needed: one saved graph may run either way."""
+    options, (order, mode) = of_forward(rest)
+    if mode == INFERENCE and is_exporting_onnx():
+        out, lse = _plain.attention(q, k, v, options)
+        return out, lse, _kernel.new_sums(out, 0)
+    if any(isinstance(x, Tensor) and has_tangent(x) for x in (q, k, v, *options.values())):
+        raise NotImplementedError("an input has a tangent, and fastattn has no forward-mode AD")
+    if not _autograd.is_needed(q, k, v, options):
+        return _below_autograd(FORWARD, keys, q, k, v, *rest)
+
+    def run(q: Tensor, k: Tensor, v: Tensor, options: Options, order: str, _: bool) -> Any:
+        return _below_autograd(FORWARD, keys, q, k, v, *flatten(options, order, TRAINING))
+
+    return _autograd.record(run, q, k, v, options, order, 3, rounded=mode != TRAINING)
+
+
+def _new_gradients(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Any, ...]:
+    options, (out, *_, wanted, _) = of_backward(rest)
+    inputs: list[Any] = [q, k, v, options.get("bias"), options.get("sinks")]
+    if "by_column" in options:
+        size = options["bias"].numel() + options["by_column"].numel()
+        inputs[3] = out.new_empty(size, dtype=_kernel.sums_type(out.dtype))
+    pairs = zip(inputs, wanted, strict=True)
     return tuple(torch.empty_like(x) if is_wanted else None for x, is_wanted in pairs)
 
 
-def _backward(*inputs: Any) -> tuple[Tensor | None, ...]:
-    q, k, v, *arguments, out, stats, d_out, d_lse, _ = inputs
-    gradients = _new_gradients(*inputs)
-    _kernel.backward(q, k, v, _unflatten(arguments), out, stats, d_out, d_lse, gradients)
-    return gradients
+def _backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Any, ...]:
+    options, (out, stats, d_out, d_lse, wanted, _) = of_backward(rest)
+    results = _new_gradients(q, k, v, *rest)
+    gradients = [*results, None]
+    if "by_column" in options and wanted[3]:
+        gradients[3], gradients[5] = _autograd.split_grid(results[3], options)
+    _kernel.backward(q, k, v, options, out, stats, d_out, d_lse, gradients)
+    return results
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    out, _, stats = output
-    tensors = 3 + len(_TENSORS)
-    ctx.save_for_backward(*inputs[:tensors], out, stats)
-    ctx.scalars = inputs[tensors:-1]
-    ctx.mark_non_differentiable(stats)
-    ctx.set_materialize_grads(False)
+def _backward_with_autograd(keys: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+    options, (out, _, d_out, d_lse, _, twice) = of_backward(rest)
+    others = options.get("sinks"), options.get("by_column"), out, d_lse
+    inputs = q, k, v, options.get("bias"), d_out, *others
+
+    def run() -> Any:
+        return _below_autograd(BACKWARD, keys, q, k, v, *rest)
+
+    if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)):
+        return run()
+    return _autograd.record_gradients((run, options, twice), *inputs)
 
 
-def _differentiate(
-    ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    *tensors, out, stats = ctx.saved_tensors
-    if d_out is None:
-        d_out = out.new_zeros(()).expand_as(out)
-    needs = ctx.needs_input_grad
-    # With gradients enabled, the operator records the node that refuses a second derivative.
-    direct = not torch.is_grad_enabled() and may_bypass((*tensors, out, stats, d_out, d_lse))
-    # Batched gradients arrive in wrappers, which have no storage.
-    direct = direct and all(x is None or torch._C._has_storage(x) for x in (d_out, d_lse))
-    backward: Any = _backward if direct else torch.ops.fastattn.attention_backward.default
-    gradients = backward(*tensors, *ctx.scalars, out, stats, d_out, d_lse, needs[:5])
-    return (*gradients, *[None] * len(needs[5:]))
+def _pairs(q: Tensor, k: Tensor, options: Options, out: Tensor) -> int:
+    """Count the pairs of a query and a key as PyTorch does: hidden ones too."""
+    rows = math.prod(out.shape[:-1])
+    if "cu_seqlens_q" not in options:
+        return rows * k.shape[-3 if options.get("layout") == "LHD" and k.ndim > 2 else -2]
+    queries, keys = options["cu_seqlens_q"], options["cu_seqlens_k"]
+    if all(type(x) in PLAIN_TYPES and x.is_cpu for x in (queries, keys)):
+        return q.shape[1] * int((queries.long().diff() * keys.long().diff()).sum())
+    return rows * k.shape[0]  # the most that they could be
 
 
-class _Direct(torch.autograd.Function):
-    """Saves what the operator saves, so that a checkpoint may repeat a call by either route."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        results = _forward(*inputs)
-        _save(ctx, inputs, results)
-        return results
-
-    backward = staticmethod(_differentiate)
+@register_flop_formula(torch.ops.fastattn.attention, get_raw=True)
+def _forward_flops(q: Tensor, k: Tensor, v: Tensor, *rest: Any, out_val: Any, **_: Any) -> int:
+    return 2 * _pairs(q, k, of_forward(rest)[0], out_val[0]) * (q.shape[-1] + v.shape[-1])
 
 
-def _differentiate_again(ctx: Any, *gradients: Any) -> None:
-    raise NotImplementedError(
-        "fastattn has no second derivative. PyTorch's scaled_dot_product_attention has one "
-        "inside torch.nn.attention.sdpa_kernel(SDPBackend.MATH)"
-    )
+@register_flop_formula(torch.ops.fastattn.attention_backward, get_raw=True)
+def _backward_flops(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> int:
+    options, (out, *_others) = of_backward(rest)
+    return 2 * _pairs(q, k, options, out) * (3 * q.shape[-1] + 2 * v.shape[-1])
 
 
-# `torch.library.custom_op` would do, but its first call imports the compiler, which takes seconds.
-_LIBRARY = torch.library.Library("fastattn", "DEF")  # type: ignore[no-untyped-call]
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+def _register(operator: Any, kernel: Any, shapes: Any, with_autograd: Any, mapped: Any) -> None:
+    LIBRARY.impl(operator, kernel, "CPU")
+    LIBRARY.impl(operator, with_autograd, "Autograd", with_keyset=True)
+    torch.library.register_fake(operator, shapes, lib=LIBRARY)
+    torch.library.register_vmap(operator, mapped, lib=LIBRARY)
 
-torch.library.define(
-    "fastattn::attention",
-    f"({_INPUTS}, str order) -> (Tensor, Tensor, Tensor)",
-    lib=_LIBRARY,
-    tags=_TAGS,
-)
-torch.library.impl("fastattn::attention", "cpu", _forward, lib=_LIBRARY)
-torch.library.register_fake("fastattn::attention", _new_results, lib=_LIBRARY)
-torch.library.register_autograd(
-    "fastattn::attention", _differentiate, setup_context=_save, lib=_LIBRARY
-)
 
-torch.library.define(
-    "fastattn::attention_backward",
-    f"({_INPUTS}, Tensor out, Tensor stats, Tensor d_out, Tensor? d_lse, bool[] wanted)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    lib=_LIBRARY,
-    tags=_TAGS,
-)
-torch.library.impl("fastattn::attention_backward", "cpu", _backward, lib=_LIBRARY)
-torch.library.register_fake("fastattn::attention_backward", _new_gradients, lib=_LIBRARY)
-torch.library.register_autograd("fastattn::attention_backward", _differentiate_again, lib=_LIBRARY)
+_register(FORWARD, _forward, _forward_shapes, _forward_with_autograd, _vmap.forward)
+_register(BACKWARD, _backward, _new_gradients, _backward_with_autograd, _vmap.backward)

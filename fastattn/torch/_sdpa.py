@@ -7,16 +7,23 @@ PyTorch's own.
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.jit._builtins import _register_builtin
+from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
 
-from ._bypass import PLAIN_TYPES, is_transformed
+from ._bypass import PLAIN_TYPES, is_exporting_onnx, is_only_mapped, is_transformed
 from ._dispatch import attend, autocast
-from ._kernel import FLOATS, Options
+from ._kernel import FLOATS, FUSED, UNFUSED, Options
+
+_NUMBERS = (float, int)
+_SWAP = threading.RLock()
 
 
 def scaled_dot_product_attention(
@@ -65,37 +72,81 @@ def scaled_dot_product_attention(
     >>> torch.allclose(ours, theirs, atol=1e-5)
     True
     """
-    tensors = [query, key, value] if attn_mask is None else [query, key, value, attn_mask]
-    if (
-        _are_dense_on_cpu(tensors)
-        and type(is_causal) is bool
-        and type(enable_gqa) is bool
-        and type(dropout_p) in (float, int)
-        and 0 <= dropout_p < 1
-        and (scale is None or (type(scale) in (float, int) and abs(scale) < math.inf))
-        # Whoever picks PyTorch's plain backend wants what only it has, such as second derivatives.
-        and torch._C._get_flash_sdp_enabled()
-        and not is_transformed()
-    ):
-        if torch.is_autocast_enabled("cpu"):
-            tensors = [autocast(x) for x in tensors]
-        options: Options = {"causal": True, "q_offset": 0} if is_causal else {}
-        if scale is not None:
-            options["scale"] = float(scale)
-        if dropout_p:
-            options["dropout"] = dropout_p
-        result: Tensor | None = _serve(options, enable_gqa, *tensors)
-        if result is not None:
-            return result
-
+    result = serve(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if result is not None:
+        return result
     arguments: tuple[Any, ...] = (query, key, value, attn_mask, dropout_p, is_causal)
     keywords: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
-    # A program may have put this function in the place of PyTorch's. CausalBias then answers only
-    # to this one, and PyTorch's would read its uninitialised storage.
-    in_place: Any = torch.nn.functional.scaled_dot_product_attention
-    if in_place is scaled_dot_product_attention and has_torch_function(tensors):
-        return handle_torch_function(in_place, tensors, *arguments, **keywords)
-    return torch._C._nn.scaled_dot_product_attention(*arguments, **keywords)
+    if functional.scaled_dot_product_attention is _OURS and has_torch_function(arguments[:4]):
+        return _hand_to_subclass(arguments, keywords)
+    return _THEIRS(*arguments, **keywords)
+
+
+_OURS: Any = scaled_dot_product_attention
+_THEIRS = torch._C._nn.scaled_dot_product_attention
+
+# TorchScript takes this function for PyTorch's, so a scripted module needs no Python to run.
+_register_builtin(_OURS, "aten::scaled_dot_product_attention")  # type: ignore[no-untyped-call]
+
+
+def _hand_to_subclass(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
+    """Hand a call over while this function stands in the place of PyTorch's.
+
+    Some subclasses and modes, such as jagged tensors, answer only to PyTorch's function. Others,
+    such as CausalBias, answer only to whatever is in its place. For this call the two are made one.
+    """
+    if is_dynamo_compiling():
+        if any(c.__name__ == "CausalBias" for c in type(arguments[3]).__mro__):
+            return handle_torch_function(_OURS, arguments[:4], *arguments, **keywords)  # type: ignore[no-any-return]
+        return _THEIRS(*arguments, **keywords)
+    with _SWAP:
+        before = functional.scaled_dot_product_attention
+        functional.scaled_dot_product_attention = _THEIRS
+        try:
+            return _THEIRS(*arguments, **keywords)
+        finally:
+            if functional.scaled_dot_product_attention is _THEIRS:
+                functional.scaled_dot_product_attention = before
+
+
+def serve(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    dropout: Any,
+    is_causal: Any,
+    scale: Any,
+    grouped: Any,
+    precision: str | None = None,
+) -> Tensor | None:
+    """Return the result of the drop-in, or None to leave the call to PyTorch."""
+    if not (
+        type(is_causal) is bool
+        and type(grouped) is bool
+        and type(dropout) in _NUMBERS
+        and 0 <= dropout < 1
+        and (scale is None or (type(scale) in _NUMBERS and abs(scale) < math.inf))
+        # Whoever picks PyTorch's plain backend wants its arithmetic.
+        and torch._C._get_flash_sdp_enabled()
+    ):
+        return None
+    options: Options = {"causal": True, "q_offset": 0} if is_causal else {}
+    if scale is not None:
+        options["scale"] = float(scale)
+    if dropout:
+        options["dropout"] = dropout
+    if precision:
+        options["precision"] = precision
+
+    tensors = [q, k, v] if mask is None else [q, k, v, mask]
+    if not _are_dense_on_cpu(tensors) or is_exporting_onnx():
+        return None
+    if is_transformed() and not is_only_mapped():
+        return None
+    if torch.is_autocast_enabled("cpu"):
+        tensors = [autocast(x) for x in tensors]
+    return _serve(options, grouped, *tensors)  # type: ignore[no-any-return]
 
 
 def _are_dense_on_cpu(tensors: list[Tensor]) -> bool:
@@ -142,7 +193,7 @@ def _serve(
         if "causal" in options and not fused:
             return None
         options["mask" if mask.dtype == torch.bool else "bias"] = mask
-    return attend(q, k, v, options, "like_q" if fused else "contiguous")
+    return attend(q, k, v, options, FUSED if fused else UNFUSED)
 
 
 def _scores(

@@ -13,6 +13,7 @@ from torch_support import kernel_calls, randn, through_the_dispatcher  # noqa: E
 
 from fastattn.torch import (  # noqa: E402
     _operator,
+    _schema,
     attention,
     attention_varlen,
     scaled_dot_product_attention,
@@ -59,16 +60,16 @@ def three_calls(q, k, v):
 
 @pytest.mark.parametrize("order", ["contiguous", "like_q", "tokens_first"])
 def test_opcheck(order):
-    options = {"causal": True, "window": (2, 0), "dropout": 0.1, "seed": 1}
+    options = {"causal": True, "window": (2, 0), "dropout": 0.1, "seed": torch.tensor(1)}
     options |= {"bias": randn(5, 5, grad=True), "sinks": randn(4, grad=True)}
-    arguments = (*(x.detach().requires_grad_() for x in qkv()), *_operator.flatten(options), order)
+    arguments = (*(x.detach().requires_grad_() for x in qkv()), *_schema.flatten(options, order, "inference"))
     results = torch.library.opcheck(torch.ops.fastattn.attention.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 
 
 def test_opcheck_of_packed_backward():
     bounds = torch.tensor([0, 2, 5])
-    options = _operator.flatten({"cu_seqlens_q": bounds, "cu_seqlens_k": bounds})
+    options = _schema.flatten({"cu_seqlens_q": bounds, "cu_seqlens_k": bounds})[:19]
     inputs = (*(x.clone() for x in randn(3, 5, 2, 6)), *options)
     out, lse, stats = torch.ops.fastattn.attention(*inputs, "contiguous")
     arguments = (*inputs, out, stats, out + 1, lse + 1, [True, False, True, False, False])
@@ -177,19 +178,33 @@ def test_checkpointing_repeats_the_dropout(reentrant):
     assert_close(again, gradients(layer), rtol=0, atol=0)
 
 
-def test_only_an_observed_call_takes_the_dispatcher():
+def test_the_profiler_shows_one_row_for_each_pass():
     def run():
         torch.manual_seed(0)
-        with torch.profiler.profile() as profile:
-            results = with_gradients(lambda *x: attention(*x, dropout=0.5), qkv(grad=True))
-        return results, {x.name for x in profile.events() if x.name.startswith("fastattn::")}
+        return with_gradients(lambda *x: attention(*x, dropout=0.5), qkv(grad=True))
 
-    direct, operators = run()
-    assert not operators
-    with FlopCounterMode(display=False):
-        observed, operators = run()
-    assert operators == {"fastattn::attention", "fastattn::attention_backward"}
-    assert_close(direct, observed, rtol=0, atol=0)
+    with torch.profiler.profile() as profile:
+        observed = run()
+    rows = {x.key: x.count for x in profile.key_averages() if "fastattn" in x.key.lower()}
+    assert rows == {"fastattn::attention": 1, "fastattn::attention_backward": 1}
+    assert_close(run(), observed, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("call", "pairs"),
+    [
+        (attention, 3 * 32 * 32),
+        (scaled_dot_product_attention, 3 * 32 * 32),
+        (lambda q, k, v: attention(q, k[:, :2], v[:, :2], layout="LHD"), 32 * 3 * 2),
+        (lambda q, k, v: attention_varlen(q[0], k[0], v[0], [0, 1, 3]), 32 * (1 + 4)),
+    ],
+)
+def test_flops_are_counted(call, pairs):
+    with FlopCounterMode(display=False) as counter:
+        out = call(*randn(3, 1, 3, 32, 16, grad=True))
+        assert counter.get_total_flops() == 4 * 16 * pairs
+        out.sum().backward()
+    assert counter.get_total_flops() == 14 * 16 * pairs
 
 
 def test_a_checkpoint_may_change_route():
