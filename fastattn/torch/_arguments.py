@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from .. import _core
+from .._biases import StructuredBias
+from .._mask import Mask
 from ._kernel import Options
 
 _LARGEST = 2**63 - 1
@@ -67,6 +69,14 @@ def _tensor(name: str, value: Any) -> Tensor:
     return torch.tensor(value, dtype=torch.float64, device="cpu") if x.is_floating_point() else x
 
 
+def _mask(name: str, value: Any) -> Any:
+    return value if isinstance(value, Mask) else _tensor(name, value)
+
+
+def _bias(name: str, value: Any) -> Any:
+    return value if isinstance(value, StructuredBias) else _tensor(name, value)
+
+
 def _real(name: str, value: Any) -> float:
     if type(value) is float:
         return value
@@ -116,6 +126,8 @@ _DEFAULTS: Options = {"causal": False, "dropout": 0.0, "layout": "HLD", "precisi
 _CONVERTERS: dict[str, Callable[[str, Any], Any]] = {
     "causal": flag,
     "scale": _real,
+    "mask": _mask,
+    "bias": _bias,
     "window": _window,
     "q_offset": _offset,
     "softcap": _real,

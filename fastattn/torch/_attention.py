@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from .._biases import GridBias, RelativeBias
+from .._mask import Mask
 from .._types import Precision
 from ._arguments import check_inputs, convert, flag
 from ._dispatch import attend
@@ -22,9 +24,9 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
-    mask: Tensor | None = None,
+    mask: Tensor | Mask | None = None,
     key_mask: _Array | None = None,
-    bias: Tensor | None = None,
+    bias: Tensor | RelativeBias | GridBias | None = None,
     window: _Window | None = None,
     q_offset: _Array | None = None,
     kv_lengths: _Array | None = None,
@@ -40,7 +42,8 @@ def attention(
 ) -> Any:
     """Compute `fastattn.attention` on CPU tensors, with autograd.
 
-    Gradients reach `q`, `k`, `v`, `bias` and `sinks`, from the result and from `lse`.
+    Gradients reach `q`, `k`, `v`, `bias` and `sinks`, from the result and from `lse`. In a
+    `RelativeBias` or a `GridBias`, they reach its tensors.
 
     Parameters
     ----------

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _autograd, _kernel, _operator, _plain
+from . import _autograd, _kernel, _operator, _plain, _structure
 from ._bypass import PLAIN_TYPES, has_tangent, is_exporting_onnx, is_transformed, may_bypass
 from ._kernel import FLOATS, Options
 
@@ -18,6 +18,7 @@ def attend(
     """Return attention in the memory `order` of `new_result`, with its lse if that is asked for.
 
     q, k and v are tensors, and each option has the type that the operator's schema gives it.
+    mask and bias may also be the objects that `_structure` takes apart.
     """
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
         q, k, v = autocast(q), autocast(k), autocast(v)
@@ -25,6 +26,10 @@ def attend(
         q, k, v = _as_float("q", q), _as_float("k", k), _as_float("v", v)
     if "alibi_slopes" in options:
         _check_constant(options["alibi_slopes"])
+    if not (
+        isinstance(options.get("mask", q), Tensor) and isinstance(options.get("bias", q), Tensor)
+    ):
+        options = _structure.take_apart(options)
     if "dropout" in options:
         options = {**options, "seed": _seed(options.get("seed"))}
     elif "seed" in options:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .. import _core
+from . import _structure
 
 #: The options that are set, under the names that the extension knows, with tensors for arrays.
 Options = dict[str, Any]
@@ -99,7 +100,7 @@ def forward(
         to_dlpack(q),
         to_dlpack(k),
         to_dlpack(v),
-        _lend(options),
+        _lend(options, k),
         to_dlpack(out),
         None if lse is None else to_dlpack(lse),
         None if stats is None else to_dlpack(stats),
@@ -129,12 +130,25 @@ def backward(
     gradients: Sequence[Tensor | None],
 ) -> None:
     """Fill `gradients`: those of q, k, v and `LEARNED`, or None for any that is not wanted."""
-    rest = [None if x is None else to_dlpack(x) for x in (out, stats, d_out, d_lse, *gradients)]
-    del rest[9:]
-    _core.backward(to_dlpack(q), to_dlpack(k), to_dlpack(v), _lend(options), *rest)
+    results = [None if x is None else to_dlpack(x) for x in gradients]
+    if "relative" in options:
+        results[3] = (results[3],)
+    elif "by_column" in options:
+        results[3] = results[3], results[5]
+    _core.backward(
+        to_dlpack(q),
+        to_dlpack(k),
+        to_dlpack(v),
+        _lend(options, k),
+        to_dlpack(out),
+        to_dlpack(stats),
+        to_dlpack(d_out),
+        None if d_lse is None else to_dlpack(d_lse),
+        *results[:5],
+    )
 
 
-def _lend(options: Options) -> Options:
+def _lend(options: Options, k: Tensor) -> Options:
     # PyTorch's workers still spin after the last matrix product, so the tasks are given to them.
     workers = torch.get_num_threads()
     lent: Options = {"openmp": True, "threads": workers}
@@ -146,4 +160,6 @@ def _lend(options: Options) -> Options:
         lent["openmp"] = False  # OpenMP ends the process if it cannot start a thread
     if isinstance(options.get("seed"), Tensor):
         lent["seed"] = options["seed"].item() % 2**64
+    if not _structure.NAMES.isdisjoint(options):
+        _structure.put_together(lent, options, k)
     return lent

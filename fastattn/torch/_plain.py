@@ -17,7 +17,7 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, options: Options, kept: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return the result and the log-sum-exp. `kept` is the pattern of dropout, if it is known."""
-    if "structure" in options:
+    if "mask_rows" in options:
         raise ValueError("mask is a Mask, which ONNX cannot hold: pass its to_dense() as a tensor")
     dtype = _kernel.result_type(q, k, v)
     has_heads = max(q.ndim, k.ndim, v.ndim) > 2
@@ -107,6 +107,9 @@ def _adjust(scores: Tensor, places: _Places) -> Tensor:
         rules.append(distance <= (0 if options.get("causal") else right))
     if "mask" in options:
         rules.append(options["mask"])
+    if "mask_starts" in options:
+        starts, ends = options["mask_starts"][..., None], options["mask_ends"][..., None]
+        rules.append(((starts <= places.j) & (places.j < ends)).any(-2))
     if "key_mask" in options:
         rules.append(torch.atleast_1d(options["key_mask"])[..., None, None, :].bool())
     for keep in rules:

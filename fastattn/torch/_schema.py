@@ -37,9 +37,14 @@ _FIRST = {
 }
 _LATER = {
     "precision": "str",
-    "structure": "Tensor",  # the words of a Mask
-    "relative": "bool",  # bias is the table of a RelativeBias
-    "by_column": "Tensor",  # bias is the by_row of a GridBias
+    # See _structure.py.
+    "mask_rows": "Tensor",
+    "mask_words": "Tensor",
+    "mask_keys": "SymInt",
+    "mask_starts": "Tensor",
+    "mask_ends": "Tensor",
+    "relative": "bool",
+    "by_column": "Tensor",
 }
 
 #: The options that can be tensors, in a fixed order.
