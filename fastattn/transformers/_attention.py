@@ -11,31 +11,13 @@ from transformers.utils import output_capturing
 
 from ..torch._dispatch import attend
 from ..torch._kernel import Options
-from ._masks import LazyMask
+from ._documents import find_documents, keep_apart
+from ._keywords import HARMLESS, check_unknown
+from ._lazy import LazyMask
+from ._names import descends_from_library
 from ._weights import attention_with_weights
 
-# Models pass their own keyword arguments down to every layer. These do not bear on attention.
-_HARMLESS = frozenset(
-    {
-        "cache_position",
-        "deterministic",
-        "labels",
-        "logits_to_keep",
-        "max_length_k",
-        "max_length_q",
-        "num_items_in_batch",
-        "output_hidden_states",
-        "output_router_logits",
-        "position_ids",
-        "return_dict",
-        "seq_idx",
-        "shift_labels",
-        "token_type_ids",
-        "use_cache",
-    }
-)
-# The bounds of packed sequences, which a mask already encodes.
-_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k")
+_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k")
 
 
 def attention(
@@ -47,25 +29,40 @@ def attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
-    sliding_window: int | None = None,
+    sliding_window: object = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     output_attentions: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Take ``(B, H, L, D)`` tensors; return ``(B, L, H, Dv)`` and the weights, if wanted."""
+    """Take ``(B, H, L, D)`` tensors; return ``(B, L, H, Dv)`` and the weights, if wanted.
+
+    `sliding_window` is for implementations that take no mask. "eager" and "sdpa" never read it.
+    """
+    has_bounds, row_sinks = False, None
     for name, given in kwargs.items():
-        if name not in _HARMLESS and given is not None:
-            _check_extra(module, name, given, attention_mask)
+        if name in HARMLESS or given is None:
+            continue
+        if name in _BOUNDS:
+            has_bounds = True
+        elif name == "sinks" and _is_one_for_each_row(given, query):
+            row_sinks = given
+        else:
+            check_unknown(module, name, attention_mask is not None)
 
     if attention_mask is not None:
         options = _from_mask(attention_mask, query, key)
-    elif query.shape[-2] > 1:
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        options = _from_flags(causal, sliding_window)
+    elif query.shape[-2] > 1 and _is_causal(module, is_causal):
+        # The first query is at position 0, since a static cache is longer than its contents.
+        options = {"causal": True, "q_offset": 0}
     else:
         options = {}
+    if has_bounds and not _holds_bounds(attention_mask, kwargs.get("cu_seq_lens_q")):
+        B, L, S = query.shape[0], query.shape[-2], key.shape[-2]
+        documents = find_documents(kwargs, getattr(module, "config", None), B, L, S)
+        if documents is not None:
+            keep_apart(options, documents, S)
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if scaling is not None:
@@ -77,20 +74,19 @@ def attention(
     if dropout:
         options["dropout"] = _number("dropout", dropout)
 
+    weights = None
     if output_attentions or _weights_are_collected(module):
-        out, weights = attention_with_weights(query, key, value, options)
+        out, weights = attention_with_weights(query, key, value, options, row_sinks)
+    elif row_sinks is not None:
+        out, lse = attend(query, key, value, options, "tokens_first", True)
+        out = (out * torch.sigmoid(lse[..., None] - row_sinks)).to(out.dtype)
     else:
-        out, weights = attend(query, key, value, options, "tokens_first"), None
+        out = attend(query, key, value, options, "tokens_first")
     return out.transpose(1, 2).contiguous(), weights
 
 
-def _check_extra(module: torch.nn.Module, name: str, given: Any, mask: Tensor | None) -> None:
-    if name not in _PACKING or (mask is None and len(given) > 2):
-        raise ValueError(
-            f"{type(module).__name__} passes its attention the argument {name!r}, which fastattn "
-            "does not know and so cannot honour: if you gave it to the model, leave it out; "
-            'otherwise use attn_implementation="eager"'
-        )
+def _is_one_for_each_row(sinks: object, query: Tensor) -> bool:
+    return isinstance(sinks, Tensor) and sinks.shape == (*query.shape[:-1], 1)
 
 
 def _number(name: str, given: Any) -> float:
@@ -104,7 +100,7 @@ def _from_mask(mask: Tensor, query: Tensor, key: Tensor) -> Options:
     if isinstance(mask, LazyMask):
         shape = mask.shape
         fits = query.ndim == 4 and shape[2] == query.shape[2] and shape[3] == key.shape[2]
-        if (fits or not mask.options) and not mask.given_out:
+        if (fits or not mask.options) and mask.is_intact():
             return dict(mask.options)
         mask = mask.to_values()
     if not isinstance(mask, Tensor):
@@ -112,12 +108,18 @@ def _from_mask(mask: Tensor, query: Tensor, key: Tensor) -> Options:
     return {"bias" if mask.is_floating_point() else "mask": mask}
 
 
-def _from_flags(causal: bool, window: int | None) -> Options:
-    # The first query is at position 0, since a static cache is longer than its contents.
-    options: Options = {"causal": True, "q_offset": 0} if causal else {}
-    if window is not None:
-        options.update(window=(window - 1, 0 if causal else window - 1), q_offset=0)
-    return options
+def _holds_bounds(mask: Tensor | None, bounds: object) -> bool:
+    return isinstance(mask, LazyMask) and bounds is not None and mask.bounds is bounds
+
+
+def _is_causal(module: torch.nn.Module, given: bool | None) -> bool:
+    """Whether a layer that has no mask is causal.
+
+    The library's layers follow "eager", which reads no flag, and some of their flags are wrong.
+    Other layers may have been written for "sdpa" alone, and are taken at their word.
+    """
+    claim = getattr(module, "is_causal", False) if given is None else given
+    return bool(claim) and not descends_from_library(type(module))
 
 
 def _weights_are_collected(module: torch.nn.Module) -> bool:

@@ -8,81 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
 from ..torch._kernel import Options
+from ._documents import find_documents, keep_apart
+from ._keywords import model_calls
+from ._lazy import LazyMask
+from ._names import descends_from_library
 
 #: By configuration class: whether its models declare that they can read the masks of "sdpa".
 SUPPORTS_SDPA: dict[type, bool] = {}
 _CPU = torch.device("cpu")
-
-
-class LazyMask(Tensor):
-    """The additive ``(B, 1, L, S)`` mask of "eager", which is built only if something reads it.
-
-    Most models only pass their mask on to the attention function, which takes `options` in its
-    place. Some add to it or slice it first, and every model understands the mask of "eager".
-    """
-
-    options: Options
-    #: Holds the values once the model has a view of them or has written to them. Aliases share it.
-    given_out: list[Tensor]
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @staticmethod
-    def __new__(cls: Any, shape: tuple[int, ...], dtype: torch.dtype, options: Options) -> LazyMask:
-        mask: LazyMask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
-        mask.options, mask.given_out = options, []
-        return mask
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        def read(mask: LazyMask) -> Tensor:
-            values = mask.to_values()
-            if func.is_view or func._schema.is_mutable:
-                mask.given_out[:] = [values]
-            return values
-
-        # Gradient checkpointing detaches a layer's inputs, and must then repeat the same call.
-        if func is torch.ops.aten.detach.default:
-            alias = cls(args[0].shape, args[0].dtype, args[0].options)
-            alias.given_out = args[0].given_out
-            return alias
-        args, kwargs = tree_map_only(cls, read, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-    def to_values(self) -> Tensor:
-        """Return the mask as an ordinary tensor."""
-        if self.given_out:
-            return self.given_out[0]
-        values = torch.zeros(self.shape, dtype=self.dtype, device="cpu")
-        hidden = ~visible(self.options, *self.shape[2:])
-        return values.masked_fill_(hidden, torch.finfo(self.dtype).min)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.to_values().clone()
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.to_values())
-
-
-def visible(options: Options, L: int, S: int) -> Tensor:
-    """Return the keys that `options` keep, in a shape that broadcasts to ``(B, H, L, S)``."""
-    keep = torch.ones(L, S, dtype=torch.bool, device="cpu")
-    left, right = options.get("window", (None, None))
-    if options.get("causal"):
-        right = 0
-    keys = torch.arange(S, device="cpu")
-    positions = torch.arange(L, device="cpu")[:, None] + options.get("q_offset", 0)
-    if left is not None:
-        keep = keep & (keys >= positions - left)
-    if right is not None:
-        keep = keep & (keys <= positions + right)
-    if "key_mask" in options:
-        keep = keep & options["key_mask"][:, None, None]
-    return keep & options["mask"] if "mask" in options else keep
 
 
 def create_mask(
@@ -98,12 +34,15 @@ def create_mask(
     """Make the mask for one forward pass, in the calling convention of `AttentionMaskInterface`."""
     sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
     given: Any = (*sizes, mask_function, attention_mask)
-    as_sdpa = SUPPORTS_SDPA.get(type(kwargs.get("config")), False)
-    # Without a mask the layer's own flags decide, which "eager" never reads. They are trusted only
-    # where "sdpa" relies on them too, and it never reads their window.
+    config = kwargs.get("config")
+    as_sdpa = SUPPORTS_SDPA.get(type(config), False)
     may_skip = kwargs.pop("allow_is_causal_skip", True)
-    skip_full = kwargs.pop("allow_is_bidirectional_skip", False)
-    skip_full = skip_full and as_sdpa and mask_function is masking_utils.bidirectional_mask_function
+    # No mask means full attention only to the library's own layers: see `_is_causal`.
+    skip_full = (
+        kwargs.pop("allow_is_bidirectional_skip", False)
+        and mask_function is masking_utils.bidirectional_mask_function
+        and descends_from_library(type(config))
+    )
     kwargs.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=skip_full)
     # Tracers cannot follow a LazyMask, nor a branch on the padding's values.
     if (
@@ -116,34 +55,54 @@ def create_mask(
         return dense(*given, **kwargs)
 
     options = _band(mask_function, kwargs.get("local_size"))
-    if options is None or not _is_simple(q_offset, kv_offset, attention_mask):
-        mask = masking_utils.sdpa_mask(*given, **kwargs)
-        if mask is None:
-            return None
-        return LazyMask(mask.shape, kwargs.get("dtype", torch.float32), {"mask": mask})
-
+    is_simple = _is_simple(q_offset, kv_offset, attention_mask)
     # A static cache advances its offsets in place, so they are read now.
-    first_key = int(kv_offset)
-    offset = int(q_offset) - first_key
-    if options and q_length == 1 and not may_skip:
-        # The step of a static cache, which may enter a compiled graph: there a changed integer
-        # or rule would compile it again.
-        options["q_offset"] = torch.tensor(offset, device="cpu")
+    first_key = int(kv_offset) if is_simple else 0
+    offset = int(q_offset) - first_key if is_simple else None
+    if options is None or offset is None:
+        mask = masking_utils.sdpa_mask(*given, **kwargs)
+        options = {} if mask is None else {"mask": mask}
     else:
-        _drop_idle_rules(options, offset, q_length, kv_length)
-        if options:
-            options["q_offset"] = offset
-    if attention_mask is not None:
-        keys: Any = attention_mask
-        if first_key or keys.shape[1] != kv_length:
-            keys = masking_utils.prepare_padding_mask(keys, kv_length, first_key)
-            keys = keys[:, first_key : first_key + kv_length]
-        if not keys.all():
-            options["key_mask"] = keys[:batch_size]
+        if options and q_length == 1 and not may_skip:
+            # The step of a static cache, which may enter a compiled graph: there a changed integer
+            # or rule would compile it again.
+            options["q_offset"] = torch.tensor(offset, device="cpu")
+        else:
+            _drop_idle_rules(options, offset, q_length, kv_length)
+            if options:
+                options["q_offset"] = offset
+        if attention_mask is not None:
+            _add_padding(options, attention_mask[:batch_size], first_key, kv_length)
+
+    keywords = _keywords_with_bounds()
+    if keywords:
+        # A static cache is longer than its contents.
+        keys = q_length if offset == 0 and options.get("causal") else kv_length
+        documents = find_documents(keywords, config, batch_size, q_length, keys, attention_mask)
+        if documents is not None:
+            keep_apart(options, documents, kv_length)
     if not options and (skip_full or (q_length == 1 and as_sdpa and may_skip)):
         return None
     shape = (batch_size, 1, q_length, kv_length)
-    return LazyMask(shape, kwargs.get("dtype", torch.float32), options)
+    dtype = kwargs.get("dtype", torch.float32)
+    return LazyMask(shape, dtype, options, keywords.get("cu_seq_lens_q"))
+
+
+def _keywords_with_bounds() -> dict[str, Any]:
+    """Some models keep the bounds from their layers, and some read their mask: it needs them."""
+    for keywords in model_calls():
+        if keywords.get("cu_seq_lens_q") is not None or keywords.get("cu_seq_lens_k") is not None:
+            return keywords
+    return {}
+
+
+def _add_padding(options: Options, padding: Any, first_key: int, S: int) -> None:
+    if first_key or padding.shape[1] != S:
+        padding = masking_utils.prepare_padding_mask(padding, S, first_key)
+        padding = padding[:, first_key : first_key + S]
+    if not padding.all():
+        # A bool mask arrives as the caller's own tensor, who may refill it before backward.
+        options["key_mask"] = padding.clone()
 
 
 def _is_simple(q_offset: int | Tensor, kv_offset: int | Tensor, padding: Tensor | None) -> bool:

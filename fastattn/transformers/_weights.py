@@ -9,26 +9,26 @@ from torch import Tensor
 
 from ..torch._dispatch import attend
 from ..torch._kernel import Options
-from ._masks import visible
+from ._lazy import visible
 
 
 def attention_with_weights(
-    q: Tensor, k: Tensor, v: Tensor, options: Options
+    q: Tensor, k: Tensor, v: Tensor, options: Options, row_sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Return the result and the ``(B, H, L, S)`` weights.
 
     Distillation differentiates the weights and attribution reads their gradient, so in training
     the result is computed from them. In inference it has the same bits as without them.
     """
-    weights = _weights(q, k, options).to(v.dtype)
+    weights = _weights(q, k, options, row_sinks).to(v.dtype)
     if "dropout" in options:
         weights = torch.nn.functional.dropout(weights, options["dropout"])
-    elif not weights.requires_grad:
+    elif not weights.requires_grad and row_sinks is None:
         return attend(q, k, v, options, "tokens_first"), weights
     return _grouped_product(weights, v), weights
 
 
-def _weights(q: Tensor, k: Tensor, options: Options) -> Tensor:
+def _weights(q: Tensor, k: Tensor, options: Options, row_sinks: Tensor | None) -> Tensor:
     sums = torch.promote_types(q.dtype, torch.float32)
     scores = _grouped_product(q.to(sums), k.to(sums).mT).to(sums)
     scores = scores * options.get("scale", q.shape[-1] ** -0.5)
@@ -41,6 +41,8 @@ def _weights(q: Tensor, k: Tensor, options: Options) -> Tensor:
     if "sinks" in options:
         sinks = options["sinks"][..., None, None].expand(*scores.shape[:-1], 1)
         scores = torch.cat([scores, sinks], dim=-1)
+    if row_sinks is not None:
+        scores = torch.cat([scores, row_sinks], dim=-1)
     empty = (scores == -math.inf).all(dim=-1, keepdim=True)
     return scores.masked_fill(empty, 0).softmax(dim=-1).masked_fill(empty, 0)[..., :S]
 

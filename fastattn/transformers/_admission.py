@@ -1,0 +1,129 @@
+"""Turns away the models whose attention would not reach us.
+
+Transformers lets any model take a registered name, and has no hook to refuse one.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ._masks import SUPPORTS_SDPA
+from ._names import PRECISIONS, is_from_library
+from ._wrapping import wrap
+
+
+def guard_models() -> None:
+    """Have every model checked when it is built with one of our names, or switched to one."""
+    wrap(PreTrainedModel, "get_correct_attn_implementation", _choose)
+    wrap(PreTrainedModel, "set_attn_implementation", _switch)
+
+
+def _choose(original: Callable[..., str], model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
+    name = original(model, *args, **kwargs)
+    if name in PRECISIONS:
+        _admit(model, name)
+    return name
+
+
+def _switch(
+    original: Callable[..., None],
+    model: PreTrainedModel,
+    attn_implementation: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Where Transformers would warn and go on without us, raise, and leave the model as it was."""
+    names = [name for name in _requested(attn_implementation) if name in PRECISIONS]
+    if not names:
+        return original(model, attn_implementation, *args, **kwargs)
+    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    configs = [config for part in parts for config in _with_subconfigs(part.config)]
+    before = [(config, config._attn_implementation) for config in configs]
+    try:
+        original(model, attn_implementation, *args, **kwargs)
+        switched = [part for part in parts if part.config._attn_implementation in PRECISIONS]
+        if not switched:
+            _refuse(type(model), names[0])
+        # Transformers asks only the first of the parts that share a configuration.
+        for part in switched:
+            _admit(part, part.config._attn_implementation)
+    except BaseException:
+        for config, name in before:
+            config._attn_implementation_internal = name
+        raise
+
+
+def _requested(request: Any) -> list[Any]:
+    if isinstance(request, dict):
+        return [name for part in request.values() for name in _requested(part)]
+    return [request]
+
+
+def _with_subconfigs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+    yield config
+    for key in config.sub_configs:
+        if isinstance(subconfig := getattr(config, key, None), PreTrainedConfig):
+            yield from _with_subconfigs(subconfig)
+
+
+def _admit(model: PreTrainedModel, name: str) -> None:
+    # Transformers judges a class by the source file that defines it, which says nothing of a
+    # subclass in another file or a notebook. So its own classes decide, where the model has any.
+    family = [kind for kind in type(model).__mro__ if issubclass(kind, PreTrainedModel)]
+    for judge in [kind for kind in family if is_from_library(kind)] or family[:1]:
+        if not judge._can_set_attn_implementation():
+            _refuse(type(model), name)
+        _close_tables(model, judge, name)
+    kind = type(model.config)
+    SUPPORTS_SDPA[kind] = SUPPORTS_SDPA.get(kind, True) and bool(model._supports_sdpa)
+    if (
+        not getattr(model, "_can_record_outputs", None)
+        and "output_attentions" in inspect.signature(model.forward).parameters
+        and _refuse_empty_attentions not in model._forward_hooks.values()
+    ):
+        model.register_forward_hook(_refuse_empty_attentions)
+
+
+def _close_tables(model: PreTrainedModel, judge: type, name: str) -> None:
+    """Some models, such as GIT, pick the class of a layer by name from a table of their own."""
+    source = sys.modules.get(judge.__module__)
+    for title, table in (vars(source) if source else {}).items():
+        if title.endswith("_ATTENTION_CLASSES") and isinstance(table, dict):
+            table.setdefault(name, functools.partial(_refuse, table.get("eager", judge), name))
+            if isinstance(table[name], functools.partial):
+                layers = tuple(kind for kind in table.values() if isinstance(kind, type))
+                if any(isinstance(layer, layers) for layer in _own_layers(model)):
+                    _refuse(type(model), name)
+
+
+def _own_layers(module: Any) -> Iterator[Any]:
+    """Yield what has been built of a model, but for the models within it."""
+    for child in module.children():
+        if not isinstance(child, PreTrainedModel):
+            yield child
+            yield from _own_layers(child)
+
+
+def _refuse(kind: type, name: str, /, *_: Any, **__: Any) -> NoReturn:
+    raise ValueError(
+        f'{kind.__name__} cannot use attn_implementation="{name}", because its attention does not '
+        "go through Transformers' AttentionInterface: leave attn_implementation unset, or in a "
+        f'model of several parts name the others, as in {{"text_config": "{name}"}}'
+    )
+
+
+def _refuse_empty_attentions(model: PreTrainedModel, inputs: Any, output: Any) -> None:
+    """Some models, such as Falcon, collect weights without asking their attention for any."""
+    if model.config._attn_implementation in PRECISIONS and isinstance(output, dict | tuple):
+        for layers in output.values() if isinstance(output, dict) else output:
+            if isinstance(layers, tuple) and layers and all(x is None for x in layers):
+                raise ValueError(
+                    f"{type(model).__name__} does not pass output_attentions on to its attention: "
+                    'use attn_implementation="eager" to get the weights'
+                )

@@ -1,0 +1,101 @@
+"""Packed documents, from the bounds that Transformers calls `cu_seq_lens_q` and `cu_seq_lens_k`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..torch._kernel import Options
+
+#: For each query, the first key of its document and the key after the last, each as ``(B, L)``.
+Documents = tuple[Tensor, Tensor]
+
+_MISFIT = (
+    "cu_seq_lens_q and cu_seq_lens_k must rise from 0 to the numbers of queries and of keys, "
+    "cached ones included, and no document may span two rows of the batch"
+)
+
+
+def find_documents(
+    keywords: dict[str, Any], config: Any, B: int, L: int, S: int, padding: Tensor | None = None
+) -> Documents | None:
+    """Return the documents that the bounds among `keywords` describe, if there are several.
+
+    As in FlashAttention, the bounds count through the rows of the batch, one after another.
+    """
+    of_q, of_k = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
+    if (of_q is None and of_k is None) or _is_tower(config):
+        return None
+    q_bounds = _as_bounds("cu_seq_lens_q", of_k if of_q is None else of_q)
+    k_bounds = q_bounds if of_k is None else _as_bounds("cu_seq_lens_k", of_k)
+    if len(q_bounds) != len(k_bounds):
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k must have the same length")
+    if len(q_bounds) <= 2:
+        return None
+    if padding is not None and _leave_out_padding(q_bounds, k_bounds, padding, (B, L, S)):
+        q_bounds = k_bounds = _count_padding(q_bounds, padding)
+
+    tokens = torch.arange(B * L, device="cpu").view(B, L)
+    after = torch.searchsorted(q_bounds, tokens, right=True).clamp(1, len(q_bounds) - 1)
+    first_key = torch.arange(B, device="cpu")[:, None] * S
+    starts, ends = k_bounds[after - 1] - first_key, k_bounds[after] - first_key
+    fits = _rises_to(q_bounds, B * L) & _rises_to(k_bounds, B * S)
+    fits = fits & (starts >= 0).all() & (ends <= S).all()
+    if torch.compiler.is_compiling():
+        torch._assert_async(fits, _MISFIT)
+    elif not fits:
+        raise ValueError(
+            f"{_MISFIT}: they end at {int(q_bounds[-1])} and {int(k_bounds[-1])}, "
+            f"and attention has {B} x {L} queries and {B} x {S} keys"
+        )
+    return starts, ends
+
+
+def keep_apart(options: Options, documents: Documents, S: int) -> None:
+    """Add to `options` that a query sees only its own document."""
+    starts, ends = (x[:, None, :, None] for x in documents)
+    keys = torch.arange(S, device="cpu")
+    inside = (starts <= keys) & (keys < ends)
+    options["mask"] = options["mask"] & inside if "mask" in options else inside
+
+
+def _is_tower(config: Any) -> bool:
+    """Multimodal models hand the bounds of their text to the encoders of images and sound too."""
+    role = getattr(config, "base_config_key", None)
+    perceives = role in ("vision_config", "audio_config") or hasattr(config, "patch_size")
+    return perceives and not hasattr(config, "vocab_size")
+
+
+def _as_bounds(name: str, given: Any) -> Tensor:
+    bounds = given if isinstance(given, Tensor) else torch.tensor(given, device="cpu")
+    if bounds.is_floating_point() or bounds.dtype == torch.bool:
+        raise TypeError(f"{name} must hold integers, not {bounds.dtype}")
+    if bounds.ndim == 2 and len(bounds) == 1:  # as a data loader stacks them
+        bounds = bounds[0]
+    if bounds.ndim != 1:
+        raise ValueError(f"{name} must have one axis, not the shape {tuple(bounds.shape)}")
+    return bounds.long().contiguous()
+
+
+def _rises_to(bounds: Tensor, total: int | Tensor) -> Tensor:
+    return (bounds[0] == 0) & (bounds[-1] == total) & (bounds.diff() >= 0).all()
+
+
+def _leave_out_padding(
+    q_bounds: Tensor, k_bounds: Tensor, padding: Tensor, sizes: tuple[int, int, int]
+) -> bool:
+    """Whether the bounds count the real tokens alone."""
+    B, L, S = sizes
+    if torch.compiler.is_compiling() or padding.shape != (B, L) or L != S or padding.all():
+        return False
+    return torch.equal(q_bounds, k_bounds) and bool(_rises_to(q_bounds, padding.sum()))
+
+
+def _count_padding(bounds: Tensor, padding: Tensor) -> Tensor:
+    """Turn bounds among the real tokens into bounds among all. A new row starts a new document."""
+    B, L = padding.shape
+    real = padding.flatten().nonzero()[:, 0]
+    rows = torch.arange(B + 1, device="cpu") * L
+    return torch.cat([real[bounds[bounds < len(real)]], rows]).sort().values

@@ -1,0 +1,1 @@
+"""Compares a shrunken copy of each model type in Transformers with its "eager" self."""

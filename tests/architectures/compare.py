@@ -1,0 +1,159 @@
+"""Decides what becomes of one model type."""
+
+import torch
+from torch_support import kernel_calls
+
+from . import inputs as guess
+from .shrink import build, check_size, model_class, small_config
+
+AGREES, REFUSED, UNBUILT, NO_ATTENTION = "agrees", "refused", "not buildable", "has no attention"
+DIFFERS, BREAKS, BYPASSED = "DIFFERS", "BREAKS", "BYPASSES THE KERNEL"
+FAILURES = (DIFFERS, BREAKS, BYPASSED)
+TOLERANCE = 1e-3  # of the largest value, after every layer's rounding
+GENERATION = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "num_beams": 1}
+GENERATION |= {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
+
+
+class Verdict(Exception):
+    """Ends a comparison, with its outcome and a line of detail."""
+
+
+def verdict(model_type):
+    """Return the outcome and a line of detail."""
+    try:
+        with torch.no_grad():
+            return _compare(*_eager_model(model_type))
+    except Verdict as ending:
+        return ending.args
+
+
+def _line(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
+
+
+def _is_refusal(error):
+    return isinstance(error, ValueError) and "attn_implementation" in str(error)
+
+
+def _eager_model(model_type):
+    """Return a model on "eager", its configuration, and inputs on which it runs."""
+    errors = []
+    for narrow in (True, False):
+        try:
+            kind, config = model_class(model_type), small_config(model_type, narrow)
+            check_size(kind, config, "fastattn")
+            eager = build(kind, config, "eager")
+            for inputs in guess.candidates(eager):
+                try:
+                    _forward(eager, inputs)
+                    return eager, config, inputs
+                except Exception as error:
+                    errors.append(_line(error))
+            errors.append("its inputs cannot be guessed")
+        except Exception as error:
+            if "fastattn" in str(error):
+                raise Verdict(REFUSED if _is_refusal(error) else BREAKS, _line(error)) from error
+            errors.append(_line(error))
+    raise Verdict(UNBUILT, errors[0])
+
+
+def _compare(eager, config, inputs):
+    try:
+        ours = build(type(eager), config, "fastattn")
+    except Exception as error:
+        raise Verdict(REFUSED if _is_refusal(error) else BREAKS, _line(error)) from error
+    checks = {"no mask": (_forward, inputs)}
+    checks["padding"] = _forward, guess.padded(eager, inputs, "right")
+    if eager.can_generate():
+        prompt = {name: x for name, x in inputs.items() if not name.startswith("decoder_")}
+        checks["generating"] = _generate, guess.padded(eager, prompt, "left") or prompt
+    if list(inputs) == ["input_ids"]:
+        checks["packing"] = _leak, inputs
+    done, calls = [], 0
+    for name, (run, arguments) in checks.items():
+        try:
+            wanted = run(eager, arguments) if arguments else None
+        except Exception:  # then there is nothing to compare with
+            continue
+        if wanted:
+            calls += _check(name, run, ours, arguments, wanted)
+            done.append(name)
+    if not calls:
+        layers = _attention_layers(ours, inputs)
+        return (BYPASSED, ", ".join(layers)) if layers else (NO_ATTENTION, "")
+    return AGREES, f"{', '.join(done)} ({', '.join(inputs)})"
+
+
+def _check(name, run, ours, arguments, wanted):
+    """Return the number of calls to the kernel."""
+    try:
+        with kernel_calls() as calls:
+            given = run(ours, arguments)
+    except Exception as error:
+        outcome = REFUSED if _is_refusal(error) else BREAKS
+        raise Verdict(outcome, f"{name}: {_line(error)}") from error
+    if [x.shape for x in given] != [x.shape for x in wanted]:
+        raise Verdict(DIFFERS, f"{name}: other shapes")
+    for mine, theirs in zip(given, wanted, strict=True):
+        finite = theirs.abs() < 1e30
+        if finite.any():
+            gap = (mine - theirs)[finite].abs().max() / theirs[finite].abs().max().clamp(min=1e-2)
+            if not gap <= TOLERANCE:
+                raise Verdict(DIFFERS, f"{name}: by {gap:.1e} of the largest value")
+    return len(calls)
+
+
+def _tensors(value):
+    if isinstance(value, torch.Tensor):
+        return [value] if value.is_floating_point() else []
+    parts = value.values() if isinstance(value, dict) else value
+    return (
+        [x for part in parts for x in _tensors(part)]
+        if isinstance(value, dict | tuple | list)
+        else []
+    )
+
+
+def _forward(model, inputs):
+    torch.manual_seed(2)
+    found = _tensors(model(**inputs))
+    if not found or not found[0].isfinite().any():
+        raise ArithmeticError("it gives no finite result")
+    return found
+
+
+def _generate(model, inputs):
+    torch.manual_seed(2)
+    out = model.generate(**inputs, **GENERATION)
+    return [out.sequences.float(), *_tensors(out.get("logits"))]
+
+
+def _leak(model, inputs):
+    """Return how far a packed document moves when the one before it changes: it must not.
+
+    "eager" ignores bounds, so it gets a mask. Where it leaks all the same, the model mixes tokens
+    outside attention, and nothing is compared.
+    """
+    ids, cut = inputs["input_ids"][:1], 5
+    is_eager = model.config._attn_implementation == "eager"
+    if is_eager:
+        second = torch.arange(guess.TOKENS) >= cut
+        extra = {"attention_mask": (second[:, None] != second)[None, None] * -1e30}
+    else:
+        extra = dict.fromkeys(
+            ["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, cut, guess.TOKENS])
+        )
+    changed = torch.cat([ids[:, :cut] - 1, ids[:, cut:]], dim=1)
+    before, after = (_forward(model, {"input_ids": x} | extra)[0][:, cut:] for x in (ids, changed))
+    leak = ((after - before).abs().max() > TOLERANCE * before.abs().max()).float()
+    return None if is_eager and leak else [leak]
+
+
+def _attention_layers(model, inputs):
+    """Return the names of the classes of attention that run."""
+    ran = set()
+    for layer in model.modules():
+        if "Attention" in type(layer).__name__:
+            layer.register_forward_pre_hook(lambda layer, _: ran.add(type(layer).__name__))
+    _forward(model, inputs)
+    return sorted(ran)

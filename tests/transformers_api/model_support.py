@@ -1,0 +1,27 @@
+"""What the tests of fastattn.transformers share, and what differs between its releases."""
+
+import inspect
+
+import pytest
+import transformers
+from architectures.shrink import build, small_config
+
+#: The name under which models take and return their cache.
+CACHE = (
+    "cache"
+    if "cache" in inspect.signature(transformers.GPT2Model.forward).parameters
+    else "past_key_values"
+)
+
+
+def pair(kind, config=None, **changes):
+    """Return a shrunken model of the class named `kind`, on fastattn and on "eager"."""
+    if not hasattr(transformers, kind):
+        pytest.skip(f"this Transformers has no {kind}")
+    kind = getattr(transformers, kind)
+    config = config or small_config(kind.config_class.model_type, **changes)
+    return [build(kind, config, name) for name in ("fastattn", "eager")]
+
+
+def use_checkpoints(model, **settings):
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)(settings)
