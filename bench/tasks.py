@@ -32,7 +32,9 @@ def finish_time(costs: Iterable[float], threads: int) -> float:
 def _row(name: str, threads: int) -> command.Record:
     B, H, Hkv, L, S, D, causal = SHAPES[name.removesuffix("-backward")]
     q, kv = np.zeros((B, H, L, D), np.float32), np.zeros((B, Hkv, S, D), np.float32)
-    costs = _core.task_costs(q, kv, kv, {"causal": causal}, threads, name.endswith("-backward"))
+    options = {"causal": causal, "threads": threads}
+    _, tasks = _core.plan(q, kv, kv, options, name.endswith("-backward"))
+    costs = [task["cost"] for task in tasks]
     return {
         "name": name,
         "tasks": len(costs),

@@ -1,13 +1,18 @@
 // The entry points: each plans a job and runs it on the selected target.
+//
+// A job that a fork has cut short is run again if it only overwrites its results.
 #include <math.h>
 
 #include "float_state.h"
 #include "plan.h"
 
+enum { THREAD_ELEMENTS = 1 << 16 };  // an elementwise pass over this many is worth a thread
+
 // Plans are estimated in floating point, which must raise no flag or trap in the caller.
-static bool make_plan(fa_plan *plan, const fa_problem *problem, fa_pass pass) {
+static bool make_plan(fa_plan *plan, const fa_problem *problem, const fa_kernels *kernels,
+                      fa_pass pass) {
     uint64_t saved = enter_float_state();
-    bool made = fa_make_plan(plan, problem, fa_kernels_for(problem->arithmetic), pass);
+    bool made = fa_make_plan(plan, problem, kernels, pass);
     restore_float_state(saved);
     return made;
 }
@@ -27,47 +32,93 @@ double fa_default_scale(int64_t features) {
     return scale;
 }
 
-static fa_status run_pass(const fa_problem *problem, fa_pass pass) {
+static fa_status run_forward(const fa_problem *problem, const fa_kernels *kernels, fa_pass pass) {
+    fa_status status;
+    do {
+        fa_plan plan;
+        status = FA_NO_MEMORY;
+        if (make_plan(&plan, problem, kernels, pass)) {
+            fa_job job = {.work = kernels->forward,
+                          .context = &plan,
+                          .tasks = plan.tasks,
+                          .scratch_bytes = kernels->forward_scratch(&plan),
+                          .runner = problem->runner};
+            status = fa_run(&job, plan.threads);
+        }
+        fa_release_plan(&plan);
+    } while (status == FA_FORKED);
+    return status;
+}
+
+fa_status fa_forward(const fa_problem *problem) {
+    const fa_kernels *kernels = fa_kernels_for(problem->arithmetic);
+    if (problem->stats.data) {
+        fa_status status = run_forward(problem, kernels, FA_PASS_STATS);
+        return status == FA_OK ? run_forward(problem, kernels, FA_PASS_ONLY_FEW) : status;
+    }
+    fa_problem folded;
+    if (fa_fold_beams(&folded, problem, kernels)) problem = &folded;
+    return run_forward(problem, kernels, FA_PASS_FORWARD);
+}
+
+fa_status fa_backward(const fa_problem *problem) {
+    const fa_kernels *kernels = fa_kernels_for(problem->arithmetic);
     fa_plan plan;
     fa_status status = FA_NO_MEMORY;
-    if (make_plan(&plan, problem, pass)) {
-        const fa_kernels *kernels = plan.kernels;
-        fa_job job = {.context = &plan, .tasks = plan.tasks, .runner = problem->runner};
-        if (pass == FA_PASS_BACKWARD) {
-            job.work = kernels->backward, job.scratch_bytes = kernels->backward_scratch(&plan);
-            job.tasks += plan.units && problem->d_sinks.data;
-        } else {
-            job.work = kernels->forward, job.scratch_bytes = kernels->forward_scratch(&plan);
-        }
+    if (make_plan(&plan, problem, kernels, FA_PASS_BACKWARD)) {
+        bool sinks = plan.units && problem->d_sinks.data;  // they are one more claim
+        fa_job job = {.work = kernels->backward,
+                      .context = &plan,
+                      .tasks = plan.runs + sinks,
+                      .scratch_bytes = kernels->backward_scratch(&plan),
+                      .runner = problem->runner};
         status = fa_run(&job, plan.threads);
+    }
+    if (status == FA_OK) {
+        uint64_t saved = enter_float_state();
+        fa_join_runs(&plan);
+        restore_float_state(saved);
     }
     fa_release_plan(&plan);
     return status;
 }
 
-fa_status fa_forward(const fa_problem *problem) {
-    if (!problem->stats.data) return run_pass(problem, FA_PASS_FORWARD);
-    fa_status status = run_pass(problem, FA_PASS_STATS);
-    return status == FA_OK ? run_pass(problem, FA_PASS_ONLY_FEW) : status;
-}
-
-fa_status fa_backward(const fa_problem *problem) { return run_pass(problem, FA_PASS_BACKWARD); }
-
-int64_t fa_task_costs(const fa_problem *problem, bool backward, double *costs, int64_t capacity) {
+int64_t fa_list_tasks(const fa_problem *problem, bool backward, fa_task_report *reports,
+                      int64_t capacity, int *threads) {
+    const fa_kernels *kernels = fa_kernels_for(problem->arithmetic);
+    fa_problem folded;
+    if (!backward && fa_fold_beams(&folded, problem, kernels)) problem = &folded;
     fa_plan plan;
-    int64_t tasks =
-        make_plan(&plan, problem, backward ? FA_PASS_BACKWARD : FA_PASS_FORWARD) ? plan.tasks : -1;
-    for (int64_t i = 0; i < fa_min(tasks, capacity); i++)
-        costs[i] = fa_find_task(&plan, i).piece->cost;
+    bool made = make_plan(&plan, problem, kernels, backward ? FA_PASS_BACKWARD : FA_PASS_FORWARD);
+    int64_t count = 0;
+    for (int64_t number = 0; made && number < plan.tasks; number++) {
+        fa_task task = fa_find_task(&plan, number);
+        const fa_piece *piece = task.piece;
+        if (!task.kv_heads || count++ >= capacity) continue;
+        reports[count - 1] = (fa_task_report){.sequence = task.sequence,
+                                              .kv_head = task.kv_head,
+                                              .kv_heads = task.kv_heads,
+                                              .first_row = piece->first_row,
+                                              .rows = piece->rows,
+                                              .first_key = piece->first_key,
+                                              .end_key = piece->end_key,
+                                              .few = piece->few,
+                                              .cost = piece->cost * task.kv_heads};
+    }
+    *threads = plan.threads;
     fa_release_plan(&plan);
-    return tasks;
+    return made ? count : -1;
 }
 
 // A task takes fa_rows_per_task rows of one of the matrices.
 static fa_status run_elementwise(fa_job *job, int64_t matrices, int64_t rows, int64_t columns) {
     job->tasks = columns ? matrices * fa_blocks(rows, fa_rows_per_task(columns)) : 0;
-    int64_t worth = matrices * rows * columns >> 16;
-    return fa_run(job, (int)fa_clamp(worth, 1, job->runner.threads));
+    int64_t worth = matrices * rows * columns / THREAD_ELEMENTS;
+    fa_status status;
+    do {
+        status = fa_run(job, (int)fa_clamp(worth, 1, job->runner.threads));
+    } while (status == FA_FORKED);
+    return status;
 }
 
 fa_status fa_copy(const fa_copy_problem *p) {
@@ -78,12 +129,17 @@ fa_status fa_copy(const fa_copy_problem *p) {
     return run_elementwise(&job, fa_batch_size(&p->batch) * p->heads, p->rows, p->columns);
 }
 
-fa_status fa_activate(const fa_matrix_problem *p) {
-    fa_job job = {.work = fa_kernels_for(p->type)->activate, .context = p, .runner = p->runner};
+static fa_status run_on_matrix(void (*work)(fa_worker *), const fa_matrix_problem *p) {
+    fa_job job = {.work = work, .context = p, .runner = p->runner};
+    // Work in place cannot be repeated, so no signal handler may run, and fork, in the middle.
+    if (p->out == p->x || p->out == p->residual) job.runner.interrupted = NULL;
     return run_elementwise(&job, 1, p->rows, p->columns);
 }
 
+fa_status fa_activate(const fa_matrix_problem *p) {
+    return run_on_matrix(fa_kernels_for(p->type)->activate, p);
+}
+
 fa_status fa_normalize(const fa_matrix_problem *p) {
-    fa_job job = {.work = fa_kernels_for(p->type)->normalize, .context = p, .runner = p->runner};
-    return run_elementwise(&job, 1, p->rows, p->columns);
+    return run_on_matrix(fa_kernels_for(p->type)->normalize, p);
 }

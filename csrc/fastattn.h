@@ -23,6 +23,8 @@ typedef struct {
     const int64_t *picked;
     int64_t picked_count;
 
+    bool folded;  // set by fa_fold_beams alone: every query has the position of query 0
+
     double scale, softcap, dropout;  // a softcap of 0 is none
     uint64_t seed;
     bool has_left, has_right;  // causal attention has a right side of 0
@@ -47,10 +49,19 @@ double fa_default_scale(int64_t features);
 
 // False when the problem is too small for a second thread to help.
 bool fa_wants_threads(const fa_problem *problem);
+// For tests: plans use every thread, however small the problem.
+void fa_share_small_work(bool always);
 
-// Writes the estimated cost of up to `capacity` tasks, in the order that threads take them.
-// Returns the number of tasks, or -1 when out of memory.
-int64_t fa_task_costs(const fa_problem *problem, bool backward, double *costs, int64_t capacity);
+typedef struct {
+    int64_t sequence, kv_head, kv_heads, first_row, rows, first_key, end_key;
+    bool few;     // it takes the few-query kernel
+    double cost;  // the planner's estimate
+} fa_task_report;
+
+// Describes up to `capacity` tasks, in the order that threads take them, and says how many threads
+// would. Returns the number of tasks, or -1 when out of memory.
+int64_t fa_list_tasks(const fa_problem *problem, bool backward, fa_task_report *reports,
+                      int64_t capacity, int *threads);
 
 // Converts `from` to the type of `to`. Batch entry b copies counts[b] rows to row starts[b]; either
 // array may be missing. Without `from`, it writes zeros.

@@ -8,7 +8,8 @@ typedef struct fa_plan fa_plan;
 
 // What a target offers for one arithmetic type.
 typedef struct {
-    int panel_rows, tile_keys, backward_keys;
+    int panel_rows, tile_keys, backward_rows, backward_keys;
+    int most_kv_heads;  // that one task of the few-query kernel can take
     int few_rows;  // the few-query kernel is faster up to here, and twice as far on a long cache
     size_t (*state_bytes)(const fa_problem *, int64_t rows);
     size_t (*forward_scratch)(const fa_plan *), (*backward_scratch)(const fa_plan *);

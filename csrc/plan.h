@@ -1,8 +1,10 @@
-// A plan cuts a problem into tasks. It lists the pieces of one unit, and a task is one piece of one
-// unit. A unit is a KV head of a batch entry or, when sequences are packed, of all of them.
+// A plan cuts a problem into tasks. It lists pieces, and a task is one piece of one unit.
 //
-// The choice of kernel and the edges of tiles and chunks depend on a sequence's shape alone.
-// The thread count decides only how they are grouped into pieces, which changes no bit.
+//   sequences alike:   the pieces of one sequence    x  units: each KV head of each batch entry
+//   sequences differ:  the pieces of every sequence  x  units: each KV head
+//
+// The choice of kernel and the edges of tiles and chunks depend on a sequence's own shape alone.
+// The threads and the other sequences decide only how those are grouped, which changes no bit.
 #ifndef FASTATTN_PLAN_H
 #define FASTATTN_PLAN_H
 
@@ -13,16 +15,22 @@
 enum { FA_FEW_ROWS = 16, FA_FEW_KEYS = 128 };
 
 typedef struct {
-    int64_t sequence;  // when sequences are packed
-    int64_t first_row, rows, first_key, end_key;
-    double cost, rank;  // pieces of higher rank are handed out first
+    int64_t sequence;  // 0 if the sequences are alike
+    int64_t first_row, rows;
+    int64_t first_key, end_key;
+    double cost;       // in multiply-adds
+    double rank;       // pieces of higher rank are handed out first
+    uintptr_t family;  // pieces that read the same memory have the same one, and run side by side
 
-    // Forward: keys are attended to in chunks, whose states are merged in order. When `parts` is
-    // over 1, this piece is one chunk, and leaves its state in the record at byte `record`.
-    bool few;
-    int64_t chunk_keys;
-    int part, parts;  // backward: the piece's place among its sequence's
-    size_t record;
+    // Forward: the piece is chunk `part` of `parts`, if that is over 1, and leaves its state in a
+    // record. Backward: it is block `part` of the `parts` blocks of keys that its rows have.
+    int64_t part, parts;
+
+    // Forward only.
+    bool few;                     // it takes the few-query kernel
+    int kv_heads;                 // one task takes this many together
+    int64_t chunk_keys;           // the states of chunks are merged in order
+    size_t record, record_bytes;  // where its first task's record lies, and the size of each
 } fa_piece;
 
 typedef enum {
@@ -43,27 +51,38 @@ struct fa_plan {
     int64_t units, tasks;
     int64_t wave;  // this many units take turns, piece by piece
     fa_piece *pieces;
-    int64_t count, capacity, most_rows, most_keys;
+    int64_t count, capacity;
+    int64_t most_rows, most_keys;  // of any task; the rows are those of all its KV heads
+    int most_kv_heads;
     fa_array summaries[2];
 
-    // Forward. A record is FA_RECORD_HEADER bytes that count finished parts, then their states.
+    // Forward.
     bool chunked;  // some piece has more than one chunk
     char *records;
-    size_t unit_records;
+    size_t record_bytes;
 
     // Backward. Task t has made its additions for all queries from progress[t] on.
     atomic_int_least64_t *progress;
-    bool chained;  // several units add to one gradient
+    bool chained;  // several units add to one gradient, so every task follows those before it
+    // Where many batch entries share a small bias, nothing is chained. A worker claims `run_tasks`
+    // tasks at once, and each such run adds to a copy of d_bias of its own.
+    int64_t runs, run_tasks;
+    char *d_bias_copies;
+    size_t d_bias_bytes;
 
     fa_piece first_pieces[4];
 };
 
+// A record:  | the count of finished parts | state of part 0 | state of part 1 | ...
+//              FA_RECORD_HEADER bytes
 enum { FA_RECORD_HEADER = 64 };
 
 typedef struct {
     const fa_piece *piece;
-    int64_t unit, sequence, kv_head;
+    int64_t sequence, kv_head;
+    int kv_heads;     // from `kv_head` on; 0 if another task has taken this one's head
     int64_t spacing;  // task numbers between one piece of this unit and the next
+    char *record;     // NULL unless the piece is one chunk of several
 } fa_task;
 
 // Release the plan whether or not this succeeds.
@@ -72,10 +91,20 @@ bool fa_make_plan(fa_plan *plan, const fa_problem *problem, const fa_kernels *ke
 void fa_release_plan(fa_plan *plan);
 fa_task fa_find_task(const fa_plan *plan, int64_t number);
 
+// Adds the runs' copies to d_bias, once a backward pass has finished.
+void fa_join_runs(const fa_plan *plan);
+
+// Where the entries of a batch axis, such as beams, have one query each and the same keys, this
+// describes them as the queries of one entry, so that the keys are read once. False if it does not.
+bool fa_fold_beams(fa_problem *folded, const fa_problem *problem, const fa_kernels *kernels);
+
 // fa_wants_threads, for a caller that has set the floating-point state.
 bool fa_worth_threads(const fa_problem *problem);
 
-// Elementwise passes give each task about this many elements.
-static inline int64_t fa_rows_per_task(int64_t columns) { return 1 + 16384 / (columns + 16); }
+// The rows that a task of an elementwise pass takes.
+static inline int64_t fa_rows_per_task(int64_t columns) {
+    enum { TASK_ELEMENTS = 16384, ROW_OVERHEAD = 16 };
+    return 1 + TASK_ELEMENTS / (columns + ROW_OVERHEAD);
+}
 
 #endif

@@ -38,7 +38,8 @@ void fa_open_sequence(fa_sequence *s, const fa_problem *p, const fa_array *summa
     // check.
     s->live_keys = fa_clamp(fa_integer(&p->kv_lengths, &p->batch, s->index, s->keys), 0, s->keys);
     s->live_queries = fa_integer(&p->q_lengths, &p->batch, s->index, s->queries);
-    s->offset = fa_integer(&p->offsets, &p->batch, s->index, s->live_keys - s->queries);
+    s->offset =
+        fa_integer(&p->offsets, &p->batch, s->index, s->live_keys - (p->folded ? 1 : s->queries));
 }
 
 // offset + shift + query, clamped to 0..limit. Any of the sums may overflow.
@@ -51,6 +52,7 @@ static inline int64_t key_at(int64_t offset, int64_t shift, int64_t query, int64
 
 void fa_query_band(const fa_sequence *s, int64_t query, int64_t *first, int64_t *end) {
     const fa_problem *p = s->problem;
+    if (p->folded) query = 0;
     *first = p->has_left ? key_at(s->offset, -p->left, query, s->live_keys) : 0;
     *end = p->has_right ? key_at(s->offset, p->right, query + 1, s->live_keys) : s->live_keys;
 }

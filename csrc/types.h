@@ -17,7 +17,7 @@
 enum { FA_MAX_AXES = 32, FA_MAX_FEATURES = 1 << 20, FA_MAX_THREADS = 1024 };
 
 typedef enum { FA_FLOAT32, FA_FLOAT64, FA_FLOAT16, FA_BFLOAT16, FA_BOOL, FA_INT64 } fa_type;
-typedef enum { FA_OK, FA_NO_MEMORY, FA_INTERRUPTED, FA_OVERFLOW } fa_status;
+typedef enum { FA_OK, FA_NO_MEMORY, FA_INTERRUPTED, FA_OVERFLOW, FA_FORKED } fa_status;
 typedef enum { FA_HIGHEST, FA_HIGH, FA_LOW } fa_precision;
 typedef enum { FA_IDENTITY, FA_RELU, FA_GELU } fa_activation;
 

@@ -23,7 +23,13 @@ class Unit(NamedTuple):
 
 def units(machine: str) -> list[Unit]:
     """List the translation units for a CPU family, such as "x86_64" or "aarch64"."""
-    found = [Unit(path.stem, path.name, ()) for path in sorted(Path(__file__).parent.glob("*.c"))]
+    folder = Path(__file__).parent
+    portable = sorted(path.relative_to(folder) for path in folder.rglob("*.c"))
+    found = [
+        Unit("_".join(path.with_suffix("").parts), path.as_posix(), ())
+        for path in portable
+        if path.parts[0] != "targets"
+    ]
     for target, flags in {"generic": (), **_TARGETS.get(machine, {})}.items():
         source = f"targets/{target}.c"
         found.append(Unit(f"{target}_float32", source, (*flags, "-DFA_DOUBLE=0")))

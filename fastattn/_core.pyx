@@ -146,6 +146,8 @@ cdef int run_backward(Problem p, out, stats, d_out, d_lse, dict wanted) except -
     if wanted and not (<Array>p.inputs["out"]).is_empty():
         with nogil:
             status = fa_backward(c)
+        if status == FA_FORKED:  # the sums are half made: start again from zero
+            return run_backward(p, out, stats, d_out, d_lse, wanted)
         check(status)
     for name, gradient in wanted.items():
         if totals[name] is not gradient:
@@ -172,11 +174,24 @@ def backward(q, k, v, dict options not None, out, stats, d_out, d_lse, dq, dk, d
     run_backward(p, out, stats, d_out, d_lse, wanted)
 
 
-def task_costs(q, k, v, dict options not None, threads, bint of_backward):
-    """List the planner's estimate for each task, in the order in which threads take them."""
-    cdef Problem p = describe(q, k, v, from_dict({**options, "threads": threads}), True)
-    cdef int64_t count = max(fa_task_costs(&p.c, of_backward, NULL, 0), 0)
-    cdef Array costs = allocate((count,), FA_FLOAT64, False)
-    if fa_task_costs(&p.c, of_backward, <double *>costs.data, count) != count:
+def outline(q, k, v, dict options not None):
+    """Check a call without running it. Return the shape and the type of its result."""
+    cdef Problem p = describe(q, k, v, from_dict(options), True)
+    return p.shape_with(p.c.value_features), dtype_of(p.kind)
+
+
+def share_small_work(bint always):
+    """For tests: use every thread, however small the call."""
+    fa_share_small_work(always)
+
+
+def plan(q, k, v, dict options not None, bint of_backward=False):
+    """Return the threads that a call would use, and its tasks as dicts, in their order."""
+    cdef Problem p = describe(q, k, v, from_dict(options), True)
+    cdef int threads
+    cdef int64_t count = max(fa_list_tasks(&p.c, of_backward, NULL, 0, &threads), 0)
+    cdef Array memory = allocate((count, sizeof(fa_task_report)), FA_BOOL, False)
+    cdef fa_task_report *reports = <fa_task_report *>memory.data
+    if fa_list_tasks(&p.c, of_backward, reports, count, &threads) != count:
         check(FA_NO_MEMORY)
-    return costs.owner.tolist()
+    return threads, [reports[i] for i in range(count)]

@@ -19,3 +19,15 @@ def target(request):
     _core.select(request.param)
     yield request.param
     _core.select(before)
+
+
+@pytest.fixture(autouse=True)
+def split_paths(request, monkeypatch):
+    """Make the small shapes named "split" give their chunks of keys to several threads."""
+    callspec = getattr(request.node, "callspec", None)
+    splits = callspec is not None and "split" in str(callspec.params.get("path"))
+    if splits:
+        monkeypatch.setenv("FASTATTN_NUM_THREADS", "5")
+    _core.share_small_work(splits)
+    yield
+    _core.share_small_work(False)

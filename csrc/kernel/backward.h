@@ -5,23 +5,6 @@
 
 #include "backward_tile.h"
 
-enum { ALL_DONE = -1 };
-
-// Waits until the tasks before this one have made their additions for all queries from `query` on.
-// Tasks are claimed in order, so each of those is finished or running. False if cancelled.
-static bool wait_for_turn(gradient_space *g, int64_t query) {
-    int64_t spacing = g->plan->chained ? 1 : g->task.spacing;
-    for (int64_t task = g->oldest; task < g->number; task += spacing) {
-        int64_t progress;
-        for (int rounds = 0; (progress = atomic_load(&g->plan->progress[task])) > query; rounds++) {
-            if (fa_cancelled(g->worker)) return false;
-            fa_pause(rounds);
-        }
-        if (progress == ALL_DONE && task == g->oldest) g->oldest += spacing;
-    }
-    return true;
-}
-
 static void wish_for_block(gradient_space *g, int64_t first_row) {
     const fa_problem *p = g->problem;
     const fa_array *arrays[] = {&p->dq, &p->q, &p->d_out, &p->out};
@@ -43,7 +26,8 @@ static bool backward_rows(gradient_space *g, int64_t first_row) {
     confine_d_out(g);
     load_queries(g);
     wish_for_block(g, first_row - BACKWARD_ROWS);
-    if ((p->dq.data || p->d_bias.data) && !wait_for_turn(g, g->rows[0].query)) return false;
+    bool shares = p->dq.data || p->d_bias.data;
+    if (shares && !wait_for_turn(&g->order, g->task.piece->part, g->rows[0].query)) return false;
 
     ptrdiff_t offsets[BACKWARD_ROWS];
     matrix dq = {0};
@@ -85,24 +69,45 @@ static void add_to_keys(const gradient_space *g, const fa_array *gradient, const
     }
 }
 
+// The end of the piece's rows whose positions let them see a key before the block's end.
+static int64_t end_of_rows(const gradient_space *g) {
+    const fa_piece *piece = g->task.piece;
+    int64_t group = g->problem->heads / g->problem->kv_heads;
+    int64_t low = piece->first_row / group;
+    int64_t high = (piece->first_row + piece->rows) / group;
+    while (g->problem->has_left && low < high) {
+        int64_t middle = low + (high - low) / 2;
+        int64_t first_key, unused;
+        fa_query_band(&g->sequence, middle, &first_key, &unused);
+        if (first_key < g->end_key)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return high * group;
+}
+
 // Rows go from last to first: under a causal mask every block of keys starts at the last row.
 static void backward_keys(gradient_space *g) {
     const fa_problem *p = g->problem;
-    int64_t group = p->heads / p->kv_heads, rows = g->task.piece->rows, lines = d_bias_lines(p);
+    const fa_piece *piece = g->task.piece;
+    int64_t group = p->heads / p->kv_heads;
+    int64_t lines = d_bias_lines(p);
     load_keys(g);
-    for (int64_t first = (rows - 1) / BACKWARD_ROWS * BACKWARD_ROWS; first >= 0;
-         first -= BACKWARD_ROWS) {
-        g->row_count = (int)fa_min(BACKWARD_ROWS, rows - first);
-        int64_t first_key, end_key, unused;
-        fa_query_band(&g->sequence, first / group, &first_key, &unused);
+    int64_t first = fa_round_up(end_of_rows(g), BACKWARD_ROWS) - BACKWARD_ROWS;
+    for (; first >= piece->first_row; first -= BACKWARD_ROWS) {
+        g->row_count = (int)fa_min(BACKWARD_ROWS, piece->first_row + piece->rows - first);
+        int64_t end_key, unused;
         fa_query_band(&g->sequence, (first + g->row_count - 1) / group, &unused, &end_key);
         if (end_key <= g->first_key) break;
-        if (first_key < g->end_key && !backward_rows(g, first)) return;
-        atomic_store_explicit(&g->plan->progress[g->number], fa_blocks(first, group),
-                              memory_order_release);
+        if (!backward_rows(g, first)) return;
+        pass_turn(&g->order, fa_blocks(first, group));
     }
-    atomic_store(&g->plan->progress[g->number], 0);
-    if ((g->plan->chained || lines) && !wait_for_turn(g, ALL_DONE)) return;
+    pass_turn(&g->order, 0);
+
+    // The piece above has the same keys, and a bias without a key axis is shared by those between.
+    int64_t earlier = piece->first_row ? piece->parts : lines ? piece->part : 0;
+    if (!wait_for_turn(&g->order, earlier, ALL_DONE)) return;
     add_to_keys(g, &p->dk, g->dk, (int)p->features, 1);
     add_to_keys(g, &p->dv, g->dv, (int)p->value_features, (real)(1 / (1 - p->dropout)));
     const real *sum = g->d_bias;
@@ -140,24 +145,39 @@ static void backward_sinks(gradient_space *g) {
     }
 }
 
+static void backward_task(gradient_space *g, int64_t number) {
+    g->task = fa_find_task(g->plan, number);
+    start_turn(&g->order, number, &g->task);
+    fa_open_sequence(&g->sequence, g->problem, g->plan->summaries, g->task.sequence);
+    g->first_key = g->task.piece->first_key;
+    g->end_key = fa_min(g->task.piece->end_key, g->sequence.live_keys);
+    if (g->first_key < g->end_key) backward_keys(g);
+    pass_turn(&g->order, ALL_DONE);
+}
+
+// A worker claims a run of tasks, which is usually one. The sinks' claim is long, so it is first.
 static void backward(fa_worker *worker) {
     const fa_plan *plan = worker->job->context;
     gradient_space g = {.worker = worker, .plan = plan, .problem = plan->problem};
+    g.order = (turns){.worker = worker, .plan = plan};
     lay_out_backward(&g, plan, worker->scratch);
-    // The sinks' task is a long one, so it comes first.
+    fa_problem with_copy;
+    if (plan->d_bias_copies) {
+        with_copy = *plan->problem;
+        g.problem = &with_copy;
+    }
     for (int64_t claimed; (claimed = fa_claim(worker)) >= 0;) {
-        g.number = claimed - (worker->job->tasks - plan->tasks);
-        if (g.number < 0) {
+        int64_t run = claimed - (worker->job->tasks - plan->runs);
+        if (run < 0) {
             backward_sinks(&g);
             continue;
         }
-        g.task = fa_find_task(plan, g.number);
-        const fa_piece *piece = g.task.piece;
-        fa_open_sequence(&g.sequence, g.problem, plan->summaries, g.task.sequence);
-        if (!plan->chained) g.oldest = g.number - piece->part * g.task.spacing;
-        g.first_key = piece->first_key, g.end_key = fa_min(piece->end_key, g.sequence.live_keys);
-        if (g.first_key < g.end_key) backward_keys(&g);
-        atomic_store(&plan->progress[g.number], ALL_DONE);
+        if (plan->d_bias_copies)
+            with_copy.d_bias.data = plan->d_bias_copies + (size_t)run * plan->d_bias_bytes;
+        int64_t end = fa_min((run + 1) * plan->run_tasks, plan->tasks);
+        for (int64_t number = run * plan->run_tasks; number < end && !fa_cancelled(worker);
+             number++)
+            backward_task(&g, number);
     }
 }
 

@@ -4,6 +4,7 @@
 
 #include "../plan.h"
 #include "source.h"
+#include "turns.h"
 #include "walk.h"
 
 enum { BACKWARD_PANELS = BACKWARD_ROWS / PANEL_ROWS };
@@ -14,8 +15,8 @@ typedef struct {
     const fa_problem *problem;
     fa_task task;
     fa_sequence sequence;
-    int64_t number, first_key, end_key;
-    int64_t oldest;  // the first task that this one may have to wait for
+    int64_t first_key, end_key;
+    turns order;
     int key_stride, value_stride;
     wish_list wishes;
 

@@ -78,9 +78,9 @@ static void describe_piece(workspace *w, int64_t *first, int64_t *end) {
 }
 
 // Leaves one chunk's state in its record. The task that finishes last merges them all, in order.
-static bool join_chunks(workspace *w, const fa_plan *plan, state total) {
+static bool join_chunks(workspace *w, state total) {
     const fa_task *task = &w->now->task;
-    char *record = plan->records + (size_t)task->unit * plan->unit_records + task->piece->record;
+    char *record = task->record;
     char *states = record + FA_RECORD_HEADER;
     size_t size = state_bytes(w->problem, w->row_count);
     memcpy(states + (size_t)task->piece->part * size, w->states[0], size);
@@ -91,7 +91,7 @@ static bool join_chunks(workspace *w, const fa_plan *plan, state total) {
     return true;
 }
 
-static void run_piece(workspace *w, const fa_plan *plan) {
+static void run_piece(workspace *w) {
     const fa_piece *piece = w->now->task.piece;
     int64_t first, end;
     w->row_count = (int)piece->rows;
@@ -107,7 +107,7 @@ static void run_piece(workspace *w, const fa_plan *plan) {
         attend(w, part, fa_max(stop, first), fa_min(stop + piece->chunk_keys, end));
         merge_states(w, total, part);
     }
-    if (piece->parts > 1 && !join_chunks(w, plan, total)) return;
+    if (piece->parts > 1 && !join_chunks(w, total)) return;
     (w->problem->weights.data ? write_weights : write_results)(w, total);
 }
 
@@ -140,7 +140,7 @@ static void forward(fa_worker *worker) {
     while (w.now) {
         assignment *other = w.now == slots ? slots + 1 : slots;
         w.next = w.now->number < last_early ? assign(other, plan, fa_claim(worker)) : NULL;
-        run_piece(&w, plan);
+        run_piece(&w);
         w.now = w.next ? w.next : assign(other, plan, fa_claim(worker));
     }
 }

@@ -30,7 +30,7 @@ cdef extern from "fastattn.h" nogil:
     ctypedef bint flag "bool"
     enum: FA_MAX_AXES, FA_MAX_FEATURES, FA_MAX_THREADS
     ctypedef enum fa_type: FA_FLOAT32, FA_FLOAT64, FA_FLOAT16, FA_BFLOAT16, FA_BOOL, FA_INT64
-    ctypedef enum fa_status: FA_OK, FA_NO_MEMORY, FA_INTERRUPTED, FA_OVERFLOW
+    ctypedef enum fa_status: FA_OK, FA_NO_MEMORY, FA_INTERRUPTED, FA_OVERFLOW, FA_FORKED
     ctypedef enum fa_precision: FA_HIGHEST, FA_HIGH, FA_LOW
     ctypedef enum fa_activation: FA_IDENTITY, FA_RELU, FA_GELU
 
@@ -85,6 +85,11 @@ cdef extern from "fastattn.h" nogil:
         fa_array out, lse, stats, weights
         fa_array d_out, d_lse, dq, dk, dv, d_bias, d_sinks
 
+    ctypedef struct fa_task_report:
+        int64_t sequence, kv_head, kv_heads, first_row, rows, first_key, end_key
+        flag few
+        double cost
+
     ctypedef struct fa_copy_problem:
         fa_runner runner
         fa_batch batch
@@ -111,8 +116,9 @@ cdef extern from "fastattn.h" nogil:
     fa_status fa_activate(const fa_matrix_problem *)
     fa_status fa_normalize(const fa_matrix_problem *)
     flag fa_wants_threads(const fa_problem *)
+    void fa_share_small_work(flag)
     double fa_default_scale(int64_t)
-    int64_t fa_task_costs(const fa_problem *, flag, double *, int64_t)
+    int64_t fa_list_tasks(const fa_problem *, flag, fa_task_report *, int64_t, int *)
     void fa_init()
     const char *fa_target_name(int)
     flag fa_select_target(const char *)

@@ -1,0 +1,40 @@
+// What the files of the planner share.
+#ifndef FASTATTN_PLAN_PARTS_H
+#define FASTATTN_PLAN_PARTS_H
+
+#include "../plan.h"
+#include "../tuning/plan.h"
+
+// A sequence as the planner sees it.
+typedef struct {
+    fa_sequence sequence;
+    bool own;        // its lengths and masks are its own, and it does not stand in for others
+    fa_piece whole;  // all its rows and keys, for one KV head
+    double share;    // one thread's part of the whole problem's cost
+} fa_subject;
+
+static inline int64_t fa_group_size(const fa_problem *p) { return p->heads / p->kv_heads; }
+
+// The size of the i-th of `parts` nearly equal parts of `total`.
+static inline int64_t fa_even_part(int64_t total, int64_t parts, int64_t i) {
+    return total / parts + (i < total % parts);
+}
+
+// cost.c
+double fa_piece_cost(const fa_plan *plan, const fa_subject *subject, const fa_piece *piece);
+int fa_threads_for(double cost, int most);
+
+// plan.c. Each is false when out of memory.
+bool fa_add_piece(fa_plan *plan, const fa_piece *piece);
+
+// forward.c
+bool fa_takes_few(const fa_kernels *kernels, int64_t rows, int64_t keys);
+bool fa_lengths_change_bits(const fa_plan *plan);
+bool fa_cut_forward(fa_plan *plan, const fa_subject *subject);
+
+// backward.c
+bool fa_units_share_a_gradient(const fa_problem *problem);
+bool fa_cut_backward(fa_plan *plan, const fa_subject *subject);
+bool fa_order_backward(fa_plan *plan);
+
+#endif

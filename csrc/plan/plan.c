@@ -1,0 +1,173 @@
+// Looks at the sequences, has each cut into pieces, and numbers the tasks.
+#include <stdlib.h>
+#include <string.h>
+
+#include "parts.h"
+
+static bool varies(const fa_array *array, const fa_batch *batch) {
+    for (int axis = 0; array->data && axis < batch->axes; axis++)
+        if (array->batch[axis] && batch->sizes[axis] > 1) return true;
+    return false;
+}
+
+static bool entries_differ(const fa_problem *p) {
+    const fa_batch *batch = &p->batch;
+    if (p->paging.lists && fa_batch_size(batch) > 1) return true;
+    return varies(&p->kv_lengths, batch) || varies(&p->q_lengths, batch) ||
+           varies(&p->offsets, batch) || varies(&p->masks[0], batch) || varies(&p->masks[1], batch);
+}
+
+// Whether sequences that differ get pieces of their own. Planning takes time for each, so they
+// share those of a sequence without padding where that does no harm.
+static bool plans_each(const fa_plan *plan) {
+    const fa_problem *p = plan->problem;
+    if (plan->pass == FA_PASS_BACKWARD) {
+        // The order of sums across tasks must follow from the shapes alone.
+        if (p->d_bias.data || fa_units_share_a_gradient(p)) return false;
+    } else if (fa_lengths_change_bits(plan)) {
+        return true;
+    }
+    double units = (double)fa_batch_size(&p->batch) * (double)p->kv_heads;
+    return p->runner.threads > 1 && units < (double)AMPLE_UNITS * p->runner.threads;
+}
+
+static void open_subject(fa_subject *subject, const fa_plan *plan, int64_t number) {
+    const fa_problem *p = plan->problem;
+    fa_sequence *s = &subject->sequence;
+    fa_open_sequence(s, p, plan->summaries, number);
+    if (!subject->own) {
+        s->live_queries = s->queries;
+        s->live_keys = s->keys;
+        if (!p->offsets.data) s->offset = s->keys - (p->folded ? 1 : s->queries);
+    }
+    int64_t queries = p->picked ? p->picked_count : fa_clamp(s->live_queries, 0, s->queries);
+    subject->whole = (fa_piece){.sequence = number,
+                                .rows = queries * fa_group_size(p),
+                                .end_key = s->live_keys,
+                                .parts = 1,
+                                .kv_heads = 1};
+    subject->whole.cost = fa_piece_cost(plan, subject, &subject->whole);
+}
+
+bool fa_add_piece(fa_plan *plan, const fa_piece *piece) {
+    if (plan->count == plan->capacity) {
+        fa_piece *larger = malloc(2 * (size_t)plan->count * sizeof *larger);
+        if (!larger) return false;
+        memcpy(larger, plan->pieces, (size_t)plan->count * sizeof *larger);
+        if (plan->pieces != plan->first_pieces) free(plan->pieces);
+        plan->pieces = larger;
+        plan->capacity *= 2;
+    }
+    plan->pieces[plan->count++] = *piece;
+    plan->most_rows = fa_max(plan->most_rows, piece->rows * piece->kv_heads);
+    plan->most_keys = fa_max(plan->most_keys, piece->end_key - piece->first_key);
+    plan->most_kv_heads = (int)fa_max(plan->most_kv_heads, piece->kv_heads);
+    return true;
+}
+
+// The backward pass relies on this order for pieces of one rank, which have no family there.
+static int by_rank(const void *left, const void *right) {
+    const fa_piece *a = left;
+    const fa_piece *b = right;
+    if (a->rank != b->rank) return a->rank > b->rank ? -1 : 1;
+    if (a->family != b->family) return a->family < b->family ? -1 : 1;
+    if (a->family && a->first_key != b->first_key) return a->first_key < b->first_key ? -1 : 1;
+    if (a->sequence != b->sequence) return a->sequence < b->sequence ? -1 : 1;
+    if (a->first_row != b->first_row) return a->first_row < b->first_row ? -1 : 1;
+    return (a->first_key > b->first_key) - (a->first_key < b->first_key);
+}
+
+// Chooses the thread count, and lists the pieces of the first `sequences` sequences.
+static bool cut_sequences(fa_plan *plan, int64_t sequences, bool own) {
+    const fa_problem *p = plan->problem;
+    bool backward = plan->pass == FA_PASS_BACKWARD;
+    fa_subject subject;
+    subject.own = own;
+    double total = 0;
+    for (int64_t number = 0; p->runner.threads > 1 && number < sequences; number++) {
+        open_subject(&subject, plan, number);
+        total += subject.whole.cost * (double)plan->units;
+    }
+    if (total)
+        plan->threads = fa_threads_for(total * (backward ? BACKWARD_COST : 1), p->runner.threads);
+    subject.share = total / plan->threads;
+    for (int64_t number = 0; number < sequences; number++) {
+        open_subject(&subject, plan, number);
+        if (!(backward ? fa_cut_backward : fa_cut_forward)(plan, &subject)) return false;
+    }
+    return true;
+}
+
+bool fa_make_plan(fa_plan *plan, const fa_problem *p, const fa_kernels *kernels, fa_pass pass) {
+    memset(plan, 0, offsetof(fa_plan, first_pieces));
+    plan->problem = p;
+    plan->kernels = kernels;
+    plan->pass = pass;
+    plan->threads = 1;
+    plan->pieces = plan->first_pieces;
+    plan->capacity = sizeof plan->first_pieces / sizeof *plan->pieces;
+    int64_t entries = fa_batch_size(&p->batch);
+    if (!entries || !p->heads) return true;
+
+    bool differ = p->query_starts || entries_differ(p);
+    bool each = p->query_starts || (differ && plans_each(plan));
+    int64_t sequences = each ? entries : 1;
+    plan->units = entries / sequences * p->kv_heads;
+    if (!fa_summarize_masks(p, plan->summaries)) return false;
+    if (!cut_sequences(plan, sequences, each || !differ)) return false;
+    if (plan->count > 1) qsort(plan->pieces, (size_t)plan->count, sizeof *plan->pieces, by_rank);
+    if (__builtin_mul_overflow(plan->count, plan->units, &plan->tasks)) return false;
+
+    // Where a token's heads lie side by side, all heads of a sequence run close together.
+    bool heads_together = p->query_starts || plan->most_kv_heads > 1;
+    plan->wave = each && heads_together ? plan->units : plan->threads;
+    if (pass == FA_PASS_BACKWARD) return fa_order_backward(plan);
+    if (!plan->record_bytes) return true;
+    plan->records = calloc(plan->record_bytes, 1);
+    return plan->records;
+}
+
+void fa_release_plan(fa_plan *plan) {
+    if (plan->pieces != plan->first_pieces) free(plan->pieces);
+    free(plan->summaries[0].data);
+    free(plan->summaries[1].data);
+    free(plan->records);
+    free(plan->progress);
+    free(plan->d_bias_copies);
+}
+
+// Units run in waves, which keeps their keys in cache, and the last wave takes the remainder.
+// Within a wave the heaviest pieces come first, so that threads finish together. With five units,
+// two pieces and waves of two, the task numbers are:
+//
+//              unit 0   1 | 2   3   4
+//   piece 0         0   1 | 4   5   6
+//   piece 1         2   3 | 7   8   9
+fa_task fa_find_task(const fa_plan *plan, int64_t number) {
+    FA_ASSERT(0 <= number && number < plan->tasks);
+    int64_t last_wave = fa_max(plan->units / plan->wave - 1, 0);
+    int64_t wave = fa_min(number / (plan->wave * plan->count), last_wave);
+    int64_t first_unit = wave * plan->wave;
+    int64_t width = wave == last_wave ? plan->units - first_unit : plan->wave;
+    int64_t place = number - first_unit * plan->count;
+    int64_t unit = first_unit + place % width;
+
+    int64_t kv_heads = plan->problem->kv_heads;
+    int64_t entry = unit / kv_heads;
+    const fa_piece *piece = &plan->pieces[place / width];
+    fa_task task = {.piece = piece,
+                    .sequence = piece->sequence + entry,
+                    .kv_head = unit % kv_heads,
+                    .kv_heads = 1,
+                    .spacing = width};
+    if (piece->kv_heads > 1) {
+        bool leads = task.kv_head % piece->kv_heads == 0;
+        task.kv_heads = leads ? (int)fa_min(piece->kv_heads, kv_heads - task.kv_head) : 0;
+    }
+    if (piece->record_bytes) {
+        int64_t index =
+            entry * fa_blocks(kv_heads, piece->kv_heads) + task.kv_head / piece->kv_heads;
+        task.record = plan->records + piece->record + (size_t)index * piece->record_bytes;
+    }
+    return task;
+}

@@ -1,0 +1,68 @@
+// The sizes by which work is cut into tasks. Those marked "bits" are part of the arithmetic: a
+// change to one changes results by rounding.
+#ifndef FASTATTN_TUNING_PLAN_H
+#define FASTATTN_TUNING_PLAN_H
+
+// Costs, in multiply-adds.
+enum {
+    THREAD_COST = 700000,       // takes about as long as waking a thread
+    READING_ROWS = 6,           // reading a key costs as much as this many rows do
+    STARTING_KEYS = 8,          // loading and writing a row costs as much as this many keys do
+    EXPONENTIAL_FEATURES = 12,  // a weight's exponential costs as much as this many features do
+    TANH_COST = 16,             // one feature of an additive score
+    BACKWARD_COST = 3,          // a backward pass, in forward passes
+    SAMPLED_ROWS = 8,           // rows whose bands price a piece
+};
+
+// How finely a thread's share is cut. Small pieces even out the finishing times, but each packs its
+// operands again.
+enum {
+    FINE_PIECES = 16,      // while pieces stay efficient
+    COARSE_PIECES = 3,     // even if they do not
+    FEW_PIECES = 6,        // of the few-query kernel, whose chunks cost next to nothing
+    EFFICIENT_ROWS = 128,  // a forward piece that pays for packing each tile
+    EFFICIENT_BLOCKS = 2,  // tiles of keys in a backward piece that pays for packing its rows
+    AMPLE_UNITS = 32,      // for each thread: they even out by themselves, whatever their lengths
+};
+
+// What stays in the L2 cache.
+enum {
+    PIECE_BYTES = 256 << 10,           // a forward piece's queries and results
+    MOST_ROWS = 512,                   // more would gain nothing
+    BACKWARD_PIECE_BYTES = 640 << 10,  // a backward piece's keys, values and their gradients
+};
+
+// Keys that sequences share stay in the L3 cache up to here. Past it they take turns by chunks.
+enum { SHARED_BYTES = 4 << 20 };
+
+// The most rows of all KV heads together in one task of the few-query kernel.
+enum { MOST_SPANNED_ROWS = 64 };
+
+// The forward kernel and its chunks (bits).
+enum {
+    LONG_CACHE = 2048,  // keys that come from memory, which the few-query kernel reads faster
+    FEW_CHUNK_KEYS = 512,
+    TRANSPOSED_CHUNK_KEYS = 2048,  // where tokens lie side by side, runs are only this long
+    CHUNK_TILES = 16,              // of the many-query kernel,
+    CHUNK_FEATURES = 256,          // up to this many features of a key and a value; then fewer,
+    FEWEST_CHUNK_TILES = 2,        // down to this
+    MOST_CHUNKS = 64,
+    MOST_CHUNKED_ROWS = 256,  // more rows than this give threads enough to share
+};
+
+// The backward pass (bits).
+enum {
+    // A sequence with this many rows for each key has too few blocks of keys to share, so its rows
+    // are cut too.
+    TALL_RATIO = 4,
+    FEWEST_TALL_ROWS = 1024,
+    MOST_ROW_CUTS = 64,
+    BIAS_BLOCKS = 2,  // tiles of keys in a piece that adds to a bias's gradient
+    // Runs of batch entries, each with a copy of a shared bias's gradient.
+    FEWEST_RUN_ENTRIES = 4,  // which pay for clearing and adding the copy
+    FEWEST_RUNS = 8,
+    MOST_RUNS = 64,
+    MOST_COPIED_BYTES = 16 << 20,
+};
+
+#endif
