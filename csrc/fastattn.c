@@ -52,7 +52,7 @@ static fa_status run_forward(const fa_problem *problem, const fa_kernels *kernel
 
 fa_status fa_forward(const fa_problem *problem) {
     const fa_kernels *kernels = fa_kernels_for(problem->arithmetic);
-    if (problem->stats.data) {
+    if (problem->stats.data && !problem->only_to_merge) {
         fa_status status = run_forward(problem, kernels, FA_PASS_STATS);
         return status == FA_OK ? run_forward(problem, kernels, FA_PASS_ONLY_FEW) : status;
     }
@@ -127,6 +127,11 @@ fa_status fa_copy(const fa_copy_problem *p) {
                   .context = p,
                   .runner = p->runner};
     return run_elementwise(&job, fa_batch_size(&p->batch) * p->heads, p->rows, p->columns);
+}
+
+fa_status fa_merge(const fa_merge_problem *p) {
+    fa_job job = {.work = fa_kernels_for(p->lse.type)->merge, .context = p, .runner = p->runner};
+    return run_elementwise(&job, 1, p->rows, p->columns + 1);  // lse is one more column
 }
 
 static fa_status run_on_matrix(void (*work)(fa_worker *), const fa_matrix_problem *p) {

@@ -37,6 +37,7 @@ typedef struct {
     // Results of the forward pass, which writes either `out` or `weights`. `weights` starts as
     // zeros. `stats` holds each row's maximum and sum, for the backward pass.
     fa_array out, lse, stats, weights;
+    bool only_to_merge;  // `stats` will not reach a backward pass, so any kernel may write them
 
     // The backward pass adds to dq, dk, dv, d_bias and d_sinks, which have the arithmetic type.
     fa_array d_out, d_lse, dq, dk, dv, d_bias, d_sinks;
@@ -91,6 +92,17 @@ typedef struct {
 
 fa_status fa_activate(const fa_matrix_problem *problem);
 fa_status fa_normalize(const fa_matrix_problem *problem);
+
+// Joins `parts` results over disjoint sets of keys. Each of `outs` is [row][column], and each of
+// `lses` is [row]. `lse` has the type in which `out` is computed.
+typedef struct {
+    fa_runner runner;
+    int64_t parts, rows, columns;
+    const fa_array *outs, *lses;
+    fa_array out, lse;
+} fa_merge_problem;
+
+fa_status fa_merge(const fa_merge_problem *problem);
 
 // Call once, before anything else. Selects the best target.
 void fa_init(void);

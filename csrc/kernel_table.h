@@ -15,6 +15,7 @@ typedef struct {
     size_t (*forward_scratch)(const fa_plan *), (*backward_scratch)(const fa_plan *);
     void (*forward)(fa_worker *), (*backward)(fa_worker *);
     void (*copy)(fa_worker *), (*activate)(fa_worker *), (*normalize)(fa_worker *);
+    void (*merge)(fa_worker *);
 } fa_kernels;
 
 const fa_kernels *fa_kernels_for(fa_type arithmetic);

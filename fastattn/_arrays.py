@@ -99,10 +99,15 @@ def as_numpy(name: str, x: object) -> NDArray[Any]:
     return _convert(array, lambda part: part.astype(dtype.newbyteorder()))
 
 
+def _distinct(x: NDArray[Any]) -> NDArray[Any]:
+    """Keep one entry of each axis that is broadcast."""
+    part: NDArray[Any] = x[(*(slice(None) if stride else slice(1) for stride in x.strides), ...)]
+    return part
+
+
 def _convert(x: NDArray[Any], how: Callable[[NDArray[Any]], NDArray[Any]]) -> NDArray[Any]:
     """Convert without expanding the axes that are broadcast."""
-    part = x[(*(slice(None) if stride else slice(1) for stride in x.strides), ...)]
-    return np.broadcast_to(how(part), x.shape)
+    return np.broadcast_to(how(_distinct(x)), x.shape)
 
 
 def as_float64(x: NDArray[Any]) -> NDArray[np.float64]:
@@ -132,6 +137,10 @@ def as_int64(name: str, x: NDArray[Any]) -> _Integers:
     return x.astype(np.int64, order="C")
 
 
+def as_broadcast_int64(name: str, x: NDArray[Any]) -> _Integers:
+    return _convert(x, lambda part: as_int64(name, part))
+
+
 def as_integer(name: str, x: object) -> int:
     if isinstance(x, bool) or not isinstance(x, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {describe(x)}")
@@ -152,7 +161,7 @@ def as_number(name: str, x: Any) -> float:
 
 
 def check_range(name: str, x: NDArray[Any] | int, most: int) -> None:
-    values = np.asarray(x)
+    values = _distinct(np.asarray(x))
     for value in (values.min(), values.max()) if values.size else ():
         if not 0 <= value <= most:
             raise ValueError(f"{name} holds {value}, but its values must be from 0 to {most}")

@@ -24,12 +24,13 @@ include "_cython/masks.pxi"
 include "_cython/paged.pxi"
 include "_cython/cache.pxi"
 include "_cython/elementwise.pxi"
+include "_cython/merge.pxi"
 
 MOST_FEATURES = <int>FA_MAX_FEATURES
 
 
 cdef int run_forward(Problem p, Array out, Array lse, Array stats) except -1:
-    if stats is not None:  # a call that needs gradients is exact
+    if stats is not None and not p.c.only_to_merge:  # a call that needs gradients is exact
         p.c.precision = FA_HIGHEST
     if out.is_empty():
         return 0

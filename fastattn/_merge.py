@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
-from typing import Any
-
-import numpy as np
 
 from . import _core
 from ._arrays import describe
@@ -17,7 +13,8 @@ def merge_states(outs: Iterable[Input], lses: Iterable[Input]) -> tuple[Result, 
     """Combine results over disjoint sets of keys into the result over their union.
 
     When computing the parts, give a shard that starts at key ``a`` the offset ``q_offset - a``,
-    and give the sinks to exactly one shard.
+    and give the sinks to exactly one shard. An lse is one rounded number, so beside a huge bias,
+    such as -1e9 on every key of a row, it no longer tells how many keys a part had.
 
     Parameters
     ----------
@@ -48,25 +45,11 @@ def merge_states(outs: Iterable[Input], lses: Iterable[Input]) -> tuple[Result, 
             f"the parts of lses have shape {logs[0].shape} and those of outs {shape}, "
             "but an lse must have its result's shape without the last axis"
         )
-    dtype = functools.reduce(_promote, (x.dtype for x in results))
-    sums = np.dtype(np.float64 if dtype == np.float64 else np.float32)
-    out = _core.empty(shape, dtype)
-    with np.errstate(all="ignore"):
-        stacked = np.array(logs, np.float64)
-        top = stacked.max(axis=0)
-        top = np.where(top == -np.inf, 0, top)
-        weights = np.exp(stacked - top)
-        total = weights.sum(axis=0)
-        weights = (weights / total).astype(sums)
-        merged = np.zeros(shape, sums)
-        for part, weight, log in zip(results, weights[..., None], stacked[..., None], strict=True):
-            np.add(merged, part.astype(sums, copy=False) * weight, out=merged, where=log != -np.inf)
-        out[...] = merged
-        return out, np.asarray(top + np.log(total), sums)
-
-
-def _promote(a: np.dtype[Any], b: np.dtype[Any]) -> np.dtype[Any]:
-    return a if a == b else np.dtype(np.float64 if 8 in (a.itemsize, b.itemsize) else np.float32)
+    rows = logs[0].size
+    out, lse = _core.merge(
+        [x.reshape(rows, shape[-1]) for x in results], [x.reshape(rows) for x in logs]
+    )
+    return out.reshape(shape), lse.reshape(shape[:-1])
 
 
 def _parts(name: str, given: Iterable[Input]) -> list[Result]:

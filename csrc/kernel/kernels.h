@@ -3,6 +3,7 @@
 #include "backward.h"
 #include "elementwise.h"
 #include "forward.h"
+#include "merge.h"
 
 _Static_assert(TILE_KEYS % LANES == 0, "forward tile");
 _Static_assert(BACKWARD_ROWS % PANEL_ROWS == 0 && BACKWARD_KEYS % 2 == 0, "backward tile");
@@ -20,6 +21,7 @@ const fa_kernels KERNELS = {
     .backward_scratch = backward_scratch,
     .forward = forward,
     .backward = backward,
+    .merge = merge,
     .copy = copy,
     .activate = activate,
     .normalize = normalize,

@@ -139,7 +139,7 @@ static void write_results(workspace *w, state s) {
         memcpy(fa_by_query(&p->lse, sequence) + fa_row_offset(&p->lse, &w->rows[r]), &lse,
                sizeof lse);
     }
-    bool saves = p->stats.data && ((const fa_plan *)w->worker->job->context)->pass == FA_PASS_STATS;
+    bool saves = p->stats.data && ((const fa_plan *)w->worker->job->context)->pass != FA_PASS_ONLY_FEW;
     for (int r = 0; saves && r < w->row_count; r++) {
         char *at = fa_by_query(&p->stats, sequence) + fa_row_offset(&p->stats, &w->rows[r]);
         memcpy(at, &s.max[r], sizeof(real)), memcpy(at + p->stats.column, &s.sum[r], sizeof(real));

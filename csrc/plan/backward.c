@@ -57,18 +57,24 @@ bool fa_cut_backward(fa_plan *plan, const fa_subject *subject) {
     if (!whole->rows || !whole->end_key) return true;
     int64_t rows = run_rows(plan, &subject->sequence);
     int64_t tile_keys = plan->kernels->backward_keys;
-    int64_t tiles = fa_blocks(whole->end_key, tile_keys);
+    int64_t first_key = 0;
+    int64_t end_key = whole->end_key;
+    if (subject->own) fa_keys_in_reach(subject, tile_keys, &first_key, &end_key);
+    int64_t tiles = fa_blocks(end_key - first_key, tile_keys);
+    if (!tiles) return true;
 
     fa_piece piece = *whole;
-    piece.parts = count_blocks(plan, subject, tiles, fa_blocks(whole->rows, rows));
+    int64_t runs = fa_blocks(whole->rows, rows);
+    piece.parts = count_blocks(plan, subject, tiles, runs);
+    if (piece.parts > MOST_SEQUENCE_PIECES / runs) return false;
     piece.rank = whole->cost;  // one rank keeps a sequence's pieces together, and in order
     for (piece.first_row = 0; piece.first_row < whole->rows; piece.first_row += rows) {
         piece.rows = fa_min(rows, whole->rows - piece.first_row);
-        piece.end_key = 0;
+        piece.end_key = first_key;
         for (piece.part = 0; piece.part < piece.parts; piece.part++) {
             int64_t keys = fa_even_part(tiles, piece.parts, piece.part) * tile_keys;
             piece.first_key = piece.end_key;
-            piece.end_key = fa_min(piece.first_key + keys, whole->end_key);
+            piece.end_key = fa_min(piece.first_key + keys, end_key);
             piece.cost = fa_piece_cost(plan, subject, &piece);
             if (!fa_add_piece(plan, &piece)) return false;
         }

@@ -50,15 +50,6 @@ bool fa_lengths_change_bits(const fa_plan *plan) {
     return few != takes_few(plan, rows, 0) || p->keys > chunk_keys(plan, few, rows, p->keys);
 }
 
-// Leaves out the chunks that the positions hide from every row, as a sliding window does.
-static void drop_unseen_chunks(fa_piece *whole, const fa_sequence *s) {
-    int64_t first, end, unused;
-    fa_query_band(s, 0, &first, &unused);
-    fa_query_band(s, whole->rows / fa_group_size(s->problem) - 1, &unused, &end);
-    whole->first_key = first / whole->chunk_keys * whole->chunk_keys;
-    whole->end_key = fa_max(end, whole->first_key);
-}
-
 static int64_t first_page(const fa_paging *paging, int64_t sequence) {
     const fa_page_list *list = &paging->lists[sequence];
     return list->count > 0 ? list->entries[0] : -1;
@@ -170,7 +161,7 @@ bool fa_cut_forward(fa_plan *plan, const fa_subject *subject) {
     whole.chunk_keys = chunk_keys(plan, whole.few, whole.rows, whole.end_key);
     if (subject->own) whole.family = family_of(p, whole.sequence);
     if (subject->own && !p->picked && whole.end_key > whole.chunk_keys)
-        drop_unseen_chunks(&whole, &subject->sequence);
+        fa_keys_in_reach(subject, whole.chunk_keys, &whole.first_key, &whole.end_key);
     int64_t chunks = fa_max(1, fa_blocks(whole.end_key - whole.first_key, whole.chunk_keys));
     plan->chunked |= chunks > 1;
     whole.kv_heads = spanned_heads(plan, subject, &whole, chunks);

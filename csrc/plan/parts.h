@@ -24,7 +24,10 @@ static inline int64_t fa_even_part(int64_t total, int64_t parts, int64_t i) {
 double fa_piece_cost(const fa_plan *plan, const fa_subject *subject, const fa_piece *piece);
 int fa_threads_for(double cost, int most);
 
-// plan.c. Each is false when out of memory.
+// plan.c
+// The keys that positions leave to any of a sequence's rows, from a multiple of `step` on.
+void fa_keys_in_reach(const fa_subject *subject, int64_t step, int64_t *first, int64_t *end);
+// This, and each function below that adds to a plan, is false when out of memory.
 bool fa_add_piece(fa_plan *plan, const fa_piece *piece);
 
 // forward.c

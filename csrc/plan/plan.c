@@ -49,6 +49,15 @@ static void open_subject(fa_subject *subject, const fa_plan *plan, int64_t numbe
     subject->whole.cost = fa_piece_cost(plan, subject, &subject->whole);
 }
 
+void fa_keys_in_reach(const fa_subject *subject, int64_t step, int64_t *first, int64_t *end) {
+    const fa_sequence *s = &subject->sequence;
+    int64_t unused;
+    fa_query_band(s, 0, first, &unused);
+    fa_query_band(s, subject->whole.rows / fa_group_size(s->problem) - 1, &unused, end);
+    *first = *first / step * step;
+    *end = fa_max(*end, *first);
+}
+
 bool fa_add_piece(fa_plan *plan, const fa_piece *piece) {
     if (plan->count == plan->capacity) {
         fa_piece *larger = malloc(2 * (size_t)plan->count * sizeof *larger);

@@ -35,6 +35,10 @@ enum {
 // Keys that sequences share stay in the L3 cache up to here. Past it they take turns by chunks.
 enum { SHARED_BYTES = 4 << 20 };
 
+// A backward pass that needs more pieces for one sequence is refused as out of memory. Only
+// broadcast keys can be so many, and listing them would take seconds.
+enum { MOST_SEQUENCE_PIECES = 1 << 20 };
+
 // The most rows of all KV heads together in one task of the few-query kernel.
 enum { MOST_SPANNED_ROWS = 64 };
 

@@ -191,14 +191,18 @@ cpdef Array operand(str name, object x):
 cdef Array read_integers(str name, object x):
     if type(x) is ndarray and x.dtype is DTYPES[FA_INT64]:
         return from_numpy(name, x, FA_INT64)
-    return from_numpy(name, integers(name, x), FA_INT64)
+    return from_numpy(name, _arrays.as_broadcast_int64(name, whole_numbers(name, x)), FA_INT64)
+
+
+cdef object whole_numbers(str name, object x):
+    if isinstance(x, (int, list, tuple, range)):
+        _arrays.check_int64(name, x)
+    return read(name, x).numpy()
 
 
 def integers(str name, x):
     """Return a new int64 array."""
-    if isinstance(x, (int, list, tuple, range)):
-        _arrays.check_int64(name, x)
-    return _arrays.as_int64(name, read(name, x).numpy())
+    return _arrays.as_int64(name, whole_numbers(name, x))
 
 
 @cython.final

@@ -83,6 +83,7 @@ cdef extern from "fastattn.h" nogil:
         fa_array additive, bias, slopes, sinks, offsets, kv_lengths, q_lengths
         fa_array masks[2]
         fa_array out, lse, stats, weights
+        flag only_to_merge
         fa_array d_out, d_lse, dq, dk, dv, d_bias, d_sinks
 
     ctypedef struct fa_task_report:

@@ -9,6 +9,7 @@ cpdef enum Option:
     CACHED  # the length of a KVCache's longest sequence; k and v are its storage, heads first
     Q_LENGTHS  # later queries are padding
     OPENMP  # run on PyTorch's threads
+    STATES  # each row's maximum and sum are wanted for merging, not for gradients
     OPTION_COUNT
 
 cdef dict OPTIONS = {
@@ -203,6 +204,7 @@ cdef int take_options(Problem p, Options options) except -1:
         p.broadcast("sinks", &p.c.sinks, operand("sinks", x), True, False, False)
     take_positions(p, options)
     prepare_runner(&p.c.runner, options.get(THREADS), fa_wants_threads(&p.c))
+    p.c.only_to_merge = options.get(STATES) is True
     p.c.runner.openmp = options.get(OPENMP) is True
 
 

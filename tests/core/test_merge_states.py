@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from oracle import Dense, eps, sums_type
-from support import F32, F64, assert_same, assert_within, every_type, inputs, normal
+from support import F16, F32, F64, assert_same, assert_within, every_type, inputs, normal
 
 import fastattn
 
@@ -97,3 +97,30 @@ def test_parts_that_do_not_fit(outs, lses, name):
 def test_parts_that_are_no_sequence_of_arrays(outs):
     with pytest.raises(TypeError, match="outs"):
         fastattn.merge_states(outs, [normal(3)])
+
+
+@pytest.mark.parametrize("shape", [(5,), (0, 4), (3, 0), (70, 300), (2, 3, 900, 33)], ids=str)
+def test_any_shape_strides_and_mix_of_types(shape, target):
+    outs = [normal(*shape), normal(*shape[::-1], dtype=F16, seed=1).T, normal(*shape, seed=2)]
+    lses = [3 * normal(*shape[:-1], dtype=t, seed=i) for i, t in enumerate((F32, F64, F16))]
+    out, lse = fastattn.merge_states(outs, lses)
+    want_lse = np.logaddexp.reduce(np.array(lses, F64))
+    shares = np.exp(np.array(lses, F64) - want_lse)[..., None]
+    assert (out.dtype, lse.dtype) == (F32, F32)
+    assert_within(out, (shares * np.array(outs, F64)).sum(0), 16 * eps(F32))
+    assert_within(lse, want_lse, 2 * eps(F32))
+
+
+def test_a_float64_lse_keeps_its_digits():
+    out, _ = fastattn.merge_states(F32.type([[0], [1]]), [-1e9, -1e9 + np.log(3)])
+    assert_within(out, [0.75], 2 * eps(F32))
+
+
+def test_one_float32_lse_cannot_count_keys_beside_a_huge_bias(target):
+    """The limit that the docs state. The same keys in one call, on any threads, give 3/4."""
+    q, k = np.zeros((1, 1), F32), np.zeros((4096, 1), F32)
+    v = F32.type(np.arange(4096) >= 1024)[:, None]
+    options = {"bias": F32.type(-1e9), "return_lse": True}
+    parts = [fastattn.attention(q, k[s], v[s], **options) for s in (slice(1024), slice(1024, None))]
+    assert fastattn.merge_states(*zip(*parts, strict=True))[0].item() == 0.5
+    assert fastattn.attention(q, k, v, threads=4, **options)[0].item() == 0.75
