@@ -69,12 +69,6 @@ cdef object run_attention(Problem p, Options options):
     return (result, lse.owner) if with_lse else result
 
 
-def outline(q, k, v, dict options not None):
-    """Check a call without running it. Return the shape and the type of its result."""
-    cdef Problem p = describe(q, k, v, from_dict(options), True)
-    return p.shape_with(p.c.value_features), dtype_of(p.kind)
-
-
 def weights(q, k, dict options not None):
     """Return the attention map of the queries that "rows" picks."""
     cdef Problem p = describe(q, k, None, from_dict(options), False)
