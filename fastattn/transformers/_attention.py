@@ -34,6 +34,7 @@ def attention(
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     output_attentions: bool | None = None,
+    fastattn_precision: str = "highest",
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Take ``(B, H, L, D)`` tensors; return ``(B, L, H, Dv)`` and the weights, if wanted.
@@ -73,6 +74,8 @@ def attention(
         options["sinks"] = s_aux
     if dropout:
         options["dropout"] = _number("dropout", dropout)
+    if fastattn_precision != "highest":
+        options["precision"] = fastattn_precision
 
     weights = None
     if output_attentions or _weights_are_collected(module):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 #: Models look for "flash", "sdpa" and "flex_attention" in a name, so it must hold none of them.
-PRECISIONS = {"fastattn": "highest"}
+PRECISIONS = {"fastattn": "highest", "fastattn_high": "high", "fastattn_low": "low"}
 
 
 def is_from_library(kind: type) -> bool:

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+import functools
+
 import transformers
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    GenerationMixin,
+    PreTrainedModel,
+)
 from transformers.utils import output_capturing
 
 from ._admission import guard_models
 from ._attention import attention
+from ._cache import serve_generation
 from ._masks import create_mask
 from ._names import PRECISIONS
 
 
 def register() -> None:
     """Let Transformers models take ``attn_implementation="fastattn"``.
+
+    "fastattn_high" and "fastattn_low" are the same at those values of `precision`. With any of the
+    three, `generate` uses a `FastattnCache` when no cache is named.
 
     A model that cannot be served raises ValueError, when it is built or when it is called.
     Calling this function again does nothing more.
@@ -39,6 +50,7 @@ def register() -> None:
     for owner, name in (
         (PreTrainedModel, "get_correct_attn_implementation"),
         (PreTrainedModel, "_can_set_attn_implementation"),
+        (GenerationMixin, "_prepare_cache_for_generation"),
         (output_capturing, "_active_collector"),
     ):
         if not hasattr(owner, name):
@@ -47,6 +59,9 @@ def register() -> None:
                 f"{owner.__name__}.{name} it cannot tell which calls it serves correctly"
             )
     guard_models()
-    for name in PRECISIONS:
+    serve_generation()
+    for name, precision in PRECISIONS.items():
         AttentionMaskInterface.register(name, create_mask)
-        AttentionInterface.register(name, attention)
+        AttentionInterface.register(
+            name, functools.partial(attention, fastattn_precision=precision)
+        )

@@ -1,0 +1,202 @@
+"""Cache layers in the model's own type: views into buffers that have room to grow.
+
+    buffer:  | slid out | layer.keys | cropped | never written |
+             0        start         end       used         capacity
+
+`keys` and `values` stay plain attributes, which the library and its users slice and assign as they
+please. Each update finds out whether they still lie in the buffers, and copies them if not.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+# A short buffer doubles; a long one grows by a quarter, to keep its memory near its tokens'.
+_LEAST_SPARE, _DOUBLES_UP_TO = 32, 256
+
+
+def _spare(tokens: int) -> int:
+    return max(_LEAST_SPARE, min(tokens, _DOUBLES_UP_TO), tokens // 4)
+
+
+class _Buffer:
+    """Room for the keys or the values of one layer. It never changes what another's view shows."""
+
+    def __init__(self, like: Tensor, tokens: int) -> None:
+        B, H, _, D = like.shape
+        self.capacity, self.used = tokens + _spare(tokens), 0
+        # A cache that is filled in inference mode may be continued outside it.
+        with torch.inference_mode(False):
+            self.tensor = like.new_empty(B, H, self.capacity, D)
+            # Writes through this alias leave alone the version by which autograd and `reorder`
+            # notice an edit.
+            self._alias = self.tensor.data
+        self._alias[:, :, tokens:] = 0  # torch.save writes all the storage of a view
+        self._form = (B, H, D, like.dtype)
+        self._strides = self.tensor.stride()
+        self._token_bytes = D * like.element_size()
+        self._own_users = self._users()
+        # For each two sequences, the token up to which they are known to be equal.
+        self._equal_until: Any = None
+        self._version = 0
+
+    def _users(self) -> int:
+        return torch._C._storage_Use_Count(self.tensor.untyped_storage()._cdata)
+
+    def start_of(self, held: Tensor) -> int | None:
+        """Return where `held` starts, if it is a run of this buffer's tokens."""
+        if held.stride() != self._strides or not self.suits(held):
+            return None
+        start, rest = divmod(held.data_ptr() - self.tensor.data_ptr(), self._token_bytes)
+        return start if rest == 0 and 0 <= start <= self.used - held.shape[2] else None
+
+    def suits(self, x: Tensor) -> bool:
+        B, H, _, D = x.shape
+        return (B, H, D, x.dtype) == self._form
+
+    def extend(self, held: Tensor, new: Tensor) -> Tensor | None:
+        """Return `held` followed by `new`, or None if that takes another buffer."""
+        start = self.start_of(held)
+        if start is None:
+            return None
+        end = start + held.shape[2]
+        after = end + new.shape[2]
+        if after > self.capacity or (start and start > 2 * _spare(after - start)):
+            return None  # it is full, or mostly holds tokens that slid out
+        if end < self.used:
+            if self._users() > self._own_users + 1:
+                return None  # someone may still be looking at the cropped tokens
+            self._equal_until = None
+        self.write(end, new)
+        return self.tensor.narrow(2, start, after - start)
+
+    def write(self, at: int, new: Tensor) -> None:
+        self.used = at + new.shape[2]
+        self._alias.narrow(2, at, new.shape[2]).copy_(new)
+
+    def reorder(self, start: int, end: int, order: Tensor) -> bool:
+        """Gather sequences in place, unless a view of them lives. Return whether that was done.
+
+        Beams share all but their last few tokens, so only those move.
+        """
+        if self._users() > self._own_users:
+            return False
+        sources = order.numpy()
+        if self._equal_until is None or self._version != self.tensor._version:
+            self._equal_until = np.zeros((len(sources), len(sources)), np.int64)
+            self._version = self.tensor._version
+        known = self._equal_until
+        np.fill_diagonal(known, end)
+        first = max(start, int(known[np.arange(len(sources)), sources].min()))
+        tail = self._alias[:, :, first:end]
+        tail.copy_(tail.index_select(0, order))
+        self._equal_until, self.used = known[sources][:, sources], end
+        return True
+
+
+class GrowingLayer(DynamicLayer):  # type: ignore[no-untyped-call]
+    """A `DynamicLayer` whose update copies only the new tokens."""
+
+    keys: Any
+    values: Any
+    # The defaults of a layer that is new, copied or unpickled.
+    _keys_buffer: _Buffer | None = None
+    _values_buffer: _Buffer | None = None
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        self.keys, self.values = held = self._extended(key_states, value_states)
+        return held
+
+    def _extended(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+        if torch.compiler.is_dynamo_compiling():
+            return torch.cat([self.keys, keys], dim=-2), torch.cat([self.values, values], dim=-2)
+        self._keys_buffer, keys = _joined(self._keys_buffer, self.keys, keys)
+        self._values_buffer, values = _joined(self._values_buffer, self.values, values)
+        return keys, values
+
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        if self.get_seq_length() > 0:
+            self._reorder("keys", self._keys_buffer, beam_idx)
+            self._reorder("values", self._values_buffer, beam_idx)
+
+    def _reorder(self, name: str, buffer: _Buffer | None, order: Tensor) -> None:
+        held = getattr(self, name)
+        start = buffer.start_of(held) if buffer and _are_plain(held, order) else None
+        if buffer is not None and start is not None and order.shape == held.shape[:1]:
+            count = held.shape[2]
+            del held  # our own view must go, so that any other shows
+            try:
+                setattr(self, name, None)
+                if buffer.reorder(start, start + count, order):
+                    return
+            finally:
+                setattr(self, name, buffer.tensor.narrow(2, start, count))
+        held = getattr(self, name)
+        setattr(self, name, held.index_select(0, order.to(held.device)))
+
+    def reset(self) -> None:
+        super().reset()
+        self._keys_buffer = self._values_buffer = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle gets the tokens held, and no spare room."""
+        state = {name: x for name, x in vars(self).items() if not name.endswith("_buffer")}
+        for name in ("keys", "values"):
+            if state[name] is not None:
+                state[name] = state[name].clone(memory_format=torch.contiguous_format)
+        return state
+
+
+class GrowingSlidingLayer(GrowingLayer, DynamicSlidingWindowLayer):  # type: ignore[no-untyped-call]
+    """A `DynamicSlidingWindowLayer` whose update copies only the new tokens."""
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        keys, values = self._extended(key_states, value_states)
+        count, before = key_states.shape[-2], self.sliding_window - 1
+        self.cumulative_length += count
+        if getattr(self, "record_past", False):
+            self.keys, self.values = keys, values
+            return keys[:, :, -before - count :], values[:, :, -before - count :]
+        self.keys, self.values = keys[:, :, -before:], values[:, :, -before:]
+        return keys, values
+
+
+def _are_plain(a: Tensor, b: Tensor) -> bool:
+    """Whether nothing but the values of two tensors matters."""
+    return (
+        type(a) is type(b) is Tensor
+        and a.is_cpu
+        and b.is_cpu
+        and not (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad))
+        and not torch._C._is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def _joined(buffer: _Buffer | None, held: Tensor, new: Tensor) -> tuple[_Buffer | None, Tensor]:
+    """Return ``torch.cat([held, new], dim=-2)``, and the buffer in which it lies, if any."""
+    if not _are_plain(held, new) or new.ndim != 4:
+        return None, torch.cat([held, new], dim=-2)
+    if buffer is not None and buffer.suits(new) and (both := buffer.extend(held, new)) is not None:
+        return buffer, both
+    if held.shape == (0,) and held.dtype == new.dtype:
+        held = new[:, :, :0]
+    forms = [(x.shape[:2], x.shape[3:], x.dtype) for x in (held, new)]
+    if forms[0] != forms[1] or not new.numel():
+        return None, torch.cat([held, new], dim=-2)  # which promotes, or raises
+    count = held.shape[2]
+    buffer = _Buffer(new, count + new.shape[2])
+    buffer.write(0, held)
+    buffer.write(count, new)
+    return buffer, buffer.tensor.narrow(2, 0, buffer.used)
