@@ -5,6 +5,12 @@
 
 #include <stdint.h>
 
+// toolchain.py drops such flags, but cannot see those that a wrapper of the compiler adds.
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__) || \
+    __FINITE_MATH_ONLY__
+#error "fastattn needs IEEE arithmetic: build it without -ffast-math and its parts"
+#endif
+
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 

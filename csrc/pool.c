@@ -1,49 +1,58 @@
-// A pthread pool of our own: a linked OpenMP runtime hangs after fork and clashes with PyTorch's.
-#define _GNU_SOURCE
+// Runs a job on the calling thread and its helpers. They come from a pool of our own, because a
+// linked OpenMP runtime hangs after fork and clashes with PyTorch's, or from PyTorch's own team.
 #include "pool.h"
 
-#include <dlfcn.h>
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdlib.h>
-#include <string.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "float_state.h"
+#include "os.h"
+#include "tuning/threads.h"
 
-// Nanoseconds. A longer spin slows the matrix product that follows a call in a model.
-enum { IDLE_SPIN = 40000, FINISH_SPIN = 2000000, FINISH_NAP = 100000, POLL_PERIOD = 50000000 };
+// ---- Sleeping until a counter changes ----
 
-// A caller opens seats at its job, works, closes those that nobody took, and waits for the rest.
-// So it never waits for a thread that is still waking up.
-static struct {
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
-    atomic_bool busy;
-    atomic_int sleepers;
-    fa_job *job;
-    int size;
-    pthread_t threads[FA_MAX_THREADS];
-#ifdef __linux__
-    cpu_set_t cpus;
-    int placed;
-#endif
-    _Alignas(64) atomic_int seats;
-    atomic_int finished;
-} pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+typedef struct {
+    _Alignas(64) atomic_int sleepers;
+    fa_monitor monitor;
+} bell;
 
-static bool forked;
-
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+// Returns at once unless the counter still holds `seen`, and may return before it changes.
+static void sleep_at(bell *b, const atomic_int_least64_t *counter, int64_t seen, int64_t timeout) {
+    fa_os_lock(&b->monitor);
+    // The sleeper counts itself and then reads. The waker writes and then reads that count. So at
+    // least one of them sees the other.
+    atomic_fetch_add(&b->sleepers, 1);
+    if (atomic_load(counter) == seen) fa_os_wait(&b->monitor, timeout);
+    atomic_fetch_sub(&b->sleepers, 1);
+    fa_os_unlock(&b->monitor);
 }
 
-void fa_pause(int rounds) {
-    if (rounds % 64 == 63) sched_yield();  // the awaited thread may need this CPU
+// Wakes up to `count` sleepers, after their counter has changed.
+static void ring(bell *b, int count) {
+    int sleepers = atomic_load(&b->sleepers);
+    if (!sleepers) return;
+    // Passing through the lock ensures that a counted sleeper has begun to wait.
+    fa_os_lock(&b->monitor);
+    fa_os_unlock(&b->monitor);
+    if (count >= sleepers) {
+        fa_os_wake_all(&b->monitor);
+        return;
+    }
+    for (int i = 0; i < count; i++) fa_os_wake_one(&b->monitor);
+}
+
+static bell bells[FA_BELLS];
+
+// The counter is not read, so it may have ceased to exist.
+static bell *bell_of(const atomic_int_least64_t *counter) {
+    return &bells[(uintptr_t)counter / sizeof *counter % FA_BELLS];
+}
+
+static void ring_for(const atomic_int_least64_t *counter) {
+    enum { EVERYONE = INT32_MAX };
+    ring(bell_of(counter), EVERYONE);
+}
+
+static void relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -51,21 +60,40 @@ void fa_pause(int rounds) {
 #endif
 }
 
+void fa_pause(int rounds) {
+    if ((rounds + 1) % FA_ROUNDS_PER_YIELD == 0) fa_os_yield();
+    relax();
+}
+
+// ---- What a task may ask ----
+
+static unsigned forks;  // between fa_pool_init and this process
+
+static bool lost_helpers(const fa_job *job) { return job->has_helpers && job->forks != forks; }
+
+// Only the first reason counts.
+static void cancel(fa_job *job, fa_status reason) {
+    int running = FA_OK;
+    atomic_compare_exchange_strong(&job->status, &running, (int)reason);
+}
+
 static void poll_interrupt(fa_worker *worker) {
-    int64_t time = now();
-    if (!worker->next_poll) worker->next_poll = time + POLL_PERIOD;
+    fa_job *job = worker->job;
+    int64_t time = fa_os_now();
+    if (!worker->next_poll) worker->next_poll = time + FA_POLL_PERIOD;
     if (time < worker->next_poll) return;
     restore_float_state(worker->float_state);  // the callback runs the caller's code
-    if (worker->job->runner.interrupted()) {
-        atomic_store(&worker->job->status, FA_INTERRUPTED);
+    if (job->runner.interrupted()) {
+        atomic_store(&job->status, FA_INTERRUPTED);
         worker->polls = false;
     }
     worker->float_state = enter_float_state();
-    worker->next_poll = now() + POLL_PERIOD;
+    worker->next_poll = fa_os_now() + FA_POLL_PERIOD;
+    if (lost_helpers(job)) cancel(job, FA_FORKED);
 }
 
 bool fa_cancelled(fa_worker *worker) {
-    if (worker->polls && ++worker->checks % 16 == 0) poll_interrupt(worker);
+    if (worker->polls && ++worker->checks % FA_CHECKS_PER_CLOCK == 0) poll_interrupt(worker);
     return atomic_load_explicit(&worker->job->status, memory_order_relaxed) != FA_OK;
 }
 
@@ -75,183 +103,197 @@ int64_t fa_claim(fa_worker *worker) {
     return task < worker->job->tasks ? task : -1;
 }
 
+static void nap(fa_worker *worker, const atomic_int_least64_t *counter, int64_t seen) {
+    sleep_at(bell_of(counter), counter, seen, FA_NAP);
+    if (worker->polls) poll_interrupt(worker);
+}
+
+bool fa_wait_until_at_most(fa_worker *worker, const atomic_int_least64_t *counter, int64_t limit) {
+    if (atomic_load(counter) <= limit) return true;
+    int64_t start = fa_os_now();
+    for (;;) {
+        int64_t seen = atomic_load(counter);
+        if (seen <= limit) return true;
+        if (lost_helpers(worker->job)) cancel(worker->job, FA_FORKED);
+        if (fa_cancelled(worker)) return false;
+        // No yield: a busy process would keep the CPU for a whole time slice.
+        if (fa_os_now() - start < FA_TASK_SPIN)
+            relax();
+        else
+            nap(worker, counter, seen);
+    }
+}
+
+void fa_publish(atomic_int_least64_t *counter, int64_t value) {
+    atomic_store(counter, value);
+    ring_for(counter);
+}
+
+// ---- The caller and its helpers ----
+
+// The caller opens seats at its job, works, closes those that nobody took, and waits for the
+// helpers who took one. So it never waits for a thread that is still waking up.
+typedef struct {
+    _Alignas(64) atomic_int_least64_t open_seats;  // also the number of the next seat
+    atomic_int_least64_t finished;
+    fa_job *job;
+} crew;
+
+static void open_seats(crew *c, fa_job *job, int seats) {
+    job->has_helpers = seats > 0;
+    c->job = job;
+    atomic_store(&c->finished, 0);
+    atomic_store(&c->open_seats, seats);
+}
+
 // Seat 0 is the caller's.
-static fa_worker sit(fa_job *job, int seat) {
+static fa_worker sit(fa_job *job, int64_t seat) {
     return (fa_worker){.job = job,
                        .scratch = job->scratch + (size_t)seat * job->scratch_bytes,
                        .polls = seat == 0 && job->runner.interrupted,
                        .float_state = enter_float_state()};
 }
 
-static void help(fa_job *job, int seat) {
-    fa_worker worker = sit(job, seat);
-    job->work(&worker);
+// A helper's part, if a seat is still open.
+static void help(void *argument) {
+    crew *c = argument;
+    int_least64_t seat = atomic_load(&c->open_seats);
+    do {
+        if (seat == 0) return;
+    } while (!atomic_compare_exchange_weak(&c->open_seats, &seat, seat - 1));
+    fa_worker worker = sit(c->job, seat);
+    c->job->work(&worker);
     restore_float_state(worker.float_state);
+    atomic_fetch_add(&c->finished, 1);
+    ring_for(&c->finished);
 }
 
-static int take_seat(atomic_int *seats) {
-    int seat = atomic_load(seats);
-    while (seat > 0 && !atomic_compare_exchange_weak(seats, &seat, seat - 1)) continue;
-    return seat;
-}
-
-// The caller's part: work, close the seats, and wait for those who took one.
-static void lead(fa_job *job, int opened, atomic_int *seats, atomic_int *finished) {
-    fa_worker worker = sit(job, 0);
-    job->work(&worker);
-    int helpers = opened ? opened - atomic_exchange(seats, 0) : 0;
-    int64_t start = helpers ? now() : 0;
-    for (int rounds = 0; helpers && atomic_load(finished) < helpers; rounds++) {
-        if (worker.polls) poll_interrupt(&worker);
-        if (now() - start < FINISH_SPIN)
+// Even a cancelled job is waited for, because the helpers use its memory.
+static void wait_for_helpers(crew *c, fa_worker *caller, int64_t helpers) {
+    int64_t start = fa_os_now();
+    for (int rounds = 0; !lost_helpers(caller->job); rounds++) {
+        int64_t finished = atomic_load(&c->finished);
+        if (finished == helpers) return;
+        if (fa_os_now() - start < FA_FINISH_SPIN)
             fa_pause(rounds);
         else
-            nanosleep(&(struct timespec){.tv_nsec = FINISH_NAP}, NULL);
+            nap(caller, &c->finished, finished);
     }
-    restore_float_state(worker.float_state);
 }
 
+// The caller's part. False in a child that was forked meanwhile, where the crew is gone.
+static bool lead(crew *c, fa_job *job, int seats) {
+    fa_worker caller = sit(job, 0);
+    job->work(&caller);
+    if (seats && !lost_helpers(job))
+        wait_for_helpers(c, &caller, seats - atomic_exchange(&c->open_seats, 0));
+    restore_float_state(caller.float_state);
+    if (!lost_helpers(job)) return true;
+    cancel(job, FA_FORKED);
+    return false;
+}
+
+// ---- Where helpers come from ----
+
+// It serves one caller at a time. Another works alone, since the CPUs are taken.
+static struct {
+    crew crew;
+    bell idle;
+    atomic_bool busy;
+    int size;
+    fa_thread threads[FA_MAX_THREADS];
+} pool;
+
 static void wait_for_seats(void) {
-    int64_t start = now();
-    for (int rounds = 0; now() - start < IDLE_SPIN; rounds++) {
-        if (atomic_load(&pool.seats) > 0) return;
+    atomic_int_least64_t *seats = &pool.crew.open_seats;
+    int64_t start = fa_os_now();
+    for (int rounds = 0; fa_os_now() - start < FA_IDLE_SPIN; rounds++) {
+        if (atomic_load(seats)) return;
         fa_pause(rounds);
     }
-    pthread_mutex_lock(&pool.lock);
-    atomic_fetch_add(&pool.sleepers, 1);
-    while (atomic_load(&pool.seats) == 0) pthread_cond_wait(&pool.wake, &pool.lock);
-    atomic_fetch_sub(&pool.sleepers, 1);
-    pthread_mutex_unlock(&pool.lock);
+    while (!atomic_load(seats)) sleep_at(&pool.idle, seats, 0, FA_FOREVER);
 }
 
 static void *serve(void *unused) {
     for (;;) {
         wait_for_seats();
-        int seat = take_seat(&pool.seats);
-        if (!seat) continue;
-        help(pool.job, seat);
-        atomic_fetch_add(&pool.finished, 1);
+        help(&pool.crew);
     }
     return unused;
 }
 
-// Stops short if threads cannot be created. Workers block signals, which are the program's.
-static void grow(int size) {
-    if (pool.size >= size) return;
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    while (pool.size < size && !pthread_create(&pool.threads[pool.size], NULL, serve, NULL))
-        pool.size++;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-}
-
-// Linux tends to wake a thread on its waker's CPU, where the two would take turns.
-static void keep_off_callers_cpu(void) {
-#ifdef __linux__
-    cpu_set_t cpus;
-    int cpu = sched_getcpu();
-    if (cpu < 0 || sched_getaffinity(0, sizeof cpus, &cpus)) return;
-    if (CPU_COUNT(&cpus) > 1) CPU_CLR(cpu, &cpus);
-    if (!CPU_EQUAL(&cpus, &pool.cpus)) pool.cpus = cpus, pool.placed = 0;
-    for (; pool.placed < pool.size; pool.placed++)
-        pthread_setaffinity_np(pool.threads[pool.placed], sizeof cpus, &cpus);
-#endif
-}
-
 static bool run_on_pool(fa_job *job, int helpers) {
     if (atomic_exchange(&pool.busy, true)) return false;
-    grow(helpers);
-    keep_off_callers_cpu();
-    if (helpers > pool.size) helpers = pool.size;
-    pool.job = job;
-    atomic_store(&pool.finished, 0);
-    atomic_store(&pool.seats, helpers);
-    int sleepers = atomic_load(&pool.sleepers);
-    if (sleepers) {
-        // Passing through the lock ensures that a counted sleeper has begun to wait.
-        pthread_mutex_lock(&pool.lock);
-        pthread_mutex_unlock(&pool.lock);
-        if (helpers >= sleepers)
-            pthread_cond_broadcast(&pool.wake);
-        else
-            for (int i = 0; i < helpers; i++) pthread_cond_signal(&pool.wake);
+    while (pool.size < helpers && fa_os_start_thread(&pool.threads[pool.size], serve, NULL))
+        pool.size++;
+    if (!pool.size) {
+        atomic_store(&pool.busy, false);
+        return false;
     }
-    lead(job, helpers, &pool.seats, &pool.finished);
-    atomic_store(&pool.busy, false);
+    int seats = helpers < pool.size ? helpers : pool.size;
+    fa_os_place_threads(pool.threads, pool.size);
+    open_seats(&pool.crew, job, seats);
+    ring(&pool.idle, seats);
+    if (lead(&pool.crew, job, seats)) atomic_store(&pool.busy, false);
     return true;
-}
-
-typedef void parallel_function(void (*)(void *), void *, unsigned threads, unsigned flags);
-
-typedef struct {
-    fa_job *job;
-    pthread_t caller;
-    int helpers;
-    atomic_int seats, finished;
-} team;
-
-static void join_team(void *argument) {
-    team *t = argument;
-    if (pthread_equal(pthread_self(), t->caller)) {
-        lead(t->job, t->helpers, &t->seats, &t->finished);
-        return;
-    }
-    int seat = take_seat(&t->seats);
-    if (!seat) return;
-    help(t->job, seat);
-    atomic_fetch_add(&t->finished, 1);
-}
-
-static parallel_function *find_openmp(void) {
-    static _Atomic(parallel_function *) found;
-    parallel_function *parallel = atomic_load(&found);
-    if (parallel) return parallel;
-    void *library = dlopen("libgomp.so.1", RTLD_LAZY | RTLD_NOLOAD);
-    void *symbol = library ? dlsym(library, "GOMP_parallel") : NULL;
-    memcpy(&parallel, &symbol, sizeof parallel);
-    atomic_store(&found, parallel);
-    return parallel;
 }
 
 // PyTorch's workers spin after each of its operations, so borrowing them beats competing with them.
 static bool run_on_openmp(fa_job *job, int helpers) {
-    parallel_function *parallel = job->runner.openmp && !forked ? find_openmp() : NULL;
-    if (!parallel) return false;
-    team t = {.job = job, .caller = pthread_self(), .helpers = helpers, .seats = helpers};
-    // The whole team, even for fewer seats: the runtime ends the threads that a smaller one omits.
-    parallel(join_team, &t, (unsigned)job->runner.threads, 0);
+    if (!job->runner.openmp) return false;
+    crew team;
+    open_seats(&team, job, helpers);
+    if (!fa_os_start_team(help, &team, helpers + 1)) {
+        job->has_helpers = false;
+        return false;
+    }
+    if (lead(&team, job, helpers)) fa_os_end_team();
     return true;
 }
 
 fa_status fa_run(fa_job *job, int threads) {
     if (!job->tasks) return FA_OK;
     if (threads > job->tasks) threads = (int)job->tasks;
-    job->scratch_bytes = (job->scratch_bytes + 127) / 128 * 128;
-    char *memory = malloc((size_t)threads * job->scratch_bytes + 128);
+    size_t spare = FA_SCRATCH_ALIGNMENT - 1;
+    job->scratch_bytes = (job->scratch_bytes + spare) & ~spare;
+    char *memory = malloc((size_t)threads * job->scratch_bytes + spare);
     if (!memory) return FA_NO_MEMORY;
-    job->scratch = memory + (-(uintptr_t)memory & 127);
-    if (threads == 1 || !(run_on_openmp(job, threads - 1) || run_on_pool(job, threads - 1)))
-        lead(job, 0, NULL, NULL);
+    job->scratch = memory + (-(uintptr_t)memory & spare);
+    job->forks = forks;
+    job->has_helpers = false;
+    atomic_init(&job->status, FA_OK);
+    atomic_init(&job->next, 0);
+
+    int helpers = threads - 1;
+    bool done = helpers > 0 && (run_on_openmp(job, helpers) || run_on_pool(job, helpers));
+    if (!done) lead(NULL, job, 0);
     free(memory);
     return (fa_status)atomic_load(&job->status);
 }
 
+static void reset_bell(bell *b) {
+    atomic_store(&b->sleepers, 0);
+    fa_os_init_monitor(&b->monitor);
+}
+
+static void reset_pool(void) {
+    for (int i = 0; i < FA_BELLS; i++) reset_bell(&bells[i]);
+    reset_bell(&pool.idle);
+    atomic_store(&pool.crew.open_seats, 0);
+    atomic_store(&pool.busy, false);
+    pool.size = 0;
+}
+
 // A child has none of its parent's threads, and may have been forked in the middle of a job.
-static void forget_threads(void) {
-    memset(&pool, 0, sizeof pool);
-    pthread_mutex_init(&pool.lock, NULL);
-    pthread_cond_init(&pool.wake, NULL);
-    forked = true;
+static void begin_child(void) {
+    reset_pool();
+    forks++;
 }
 
-void fa_pool_init(void) { pthread_atfork(NULL, NULL, forget_threads); }
-
-int fa_allowed_cpus(void) {
-#ifdef __linux__
-    cpu_set_t cpus;
-    if (!sched_getaffinity(0, sizeof cpus, &cpus)) return CPU_COUNT(&cpus);
-#endif
-    long online = sysconf(_SC_NPROCESSORS_ONLN);
-    return online > 1 ? (int)online : 1;
+void fa_pool_init(void) {
+    reset_pool();
+    fa_os_after_fork(begin_child);
+    fa_os_init();
 }
+
+int fa_allowed_cpus(void) { return fa_os_cpu_count(); }

@@ -15,7 +15,10 @@ typedef struct {
     size_t scratch_bytes;  // for each thread
     fa_runner runner;
 
+    // fa_run sets the rest.
     char *scratch;
+    unsigned forks;     // the count of forks when the job began
+    bool has_helpers;   // false if the caller works alone
     atomic_int status;  // anything but FA_OK cancels the job
     _Alignas(64) atomic_int_least64_t next;
 } fa_job;
@@ -30,7 +33,10 @@ struct fa_worker {
 };
 
 // Runs the job on up to `threads` threads, the caller's among them, with round-to-nearest
-// and flush-to-zero set. The fields from `scratch` on must start as zero.
+// and flush-to-zero set.
+//
+// It returns FA_FORKED in the child of a signal handler that forked during the job. The helpers
+// do not exist there, and their tasks are left half done: start again, or do not poll.
 fa_status fa_run(fa_job *job, int threads);
 
 // The next task's number, or -1 when there is none or the job is cancelled.
@@ -38,6 +44,13 @@ int64_t fa_claim(fa_worker *worker);
 
 // Tasks ask this between tiles.
 bool fa_cancelled(fa_worker *worker);
+
+// Waits until another task has published a value of at most `limit`. That task must have been
+// claimed earlier, so that it is running or finished. False if the job is cancelled.
+bool fa_wait_until_at_most(fa_worker *worker, const atomic_int_least64_t *counter, int64_t limit);
+
+// Stores a value, and wakes those who wait for it. They see all that was written before.
+void fa_publish(atomic_int_least64_t *counter, int64_t value);
 
 // One round of waiting for another worker. `rounds` counts those so far.
 void fa_pause(int rounds);

@@ -6,7 +6,7 @@ import os
 
 import numpy as np
 
-from . import _core
+from . import _core, _threadpoolctl
 
 
 def set_num_threads(n: int) -> None:
@@ -35,7 +35,7 @@ def get_num_threads() -> int:
     Returns
     -------
     int
-        The first of: what `set_num_threads` was given, ``FASTATTN_NUM_THREADS``,
+        The first of: what `set_num_threads` or threadpoolctl last set, ``FASTATTN_NUM_THREADS``,
         ``OMP_NUM_THREADS``, and the CPUs that affinity and the cgroup quota allow.
 
     Examples
@@ -64,6 +64,8 @@ def show_config() -> None:
     print(f"kernels: {_core.selected()} (this CPU can run {', '.join(_core.targets())})")
     print(f"threads: {get_num_threads()}")
 
+
+_threadpoolctl.register_when_imported()
 
 if _wanted := os.environ.get("FASTATTN_ISA"):
     try:

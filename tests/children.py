@@ -2,9 +2,10 @@
 
 import atexit
 import functools
-import importlib
+import importlib.util
 import os
 import pickle
+import platform
 import signal
 import subprocess
 import sys
@@ -13,17 +14,19 @@ from pathlib import Path
 
 import pytest
 
-import fastattn
-
 SKIPPED, PATIENCE = 77, 600
 INTERPRETER = [sys.executable, "-P", "-X", "faulthandler"]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux interfaces")
+posix_only = pytest.mark.skipif(os.name != "posix", reason="uses POSIX interfaces")
+glibc_only = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="uses glibc interfaces")
 
 
 def _environment():
     ours = ("FASTATTN_ISA", "FASTATTN_NUM_THREADS", "OMP_NUM_THREADS")
+    ours += ("OMP_PROC_BIND", "OMP_PLACES")
     env = {name: value for name, value in os.environ.items() if name not in ours}
-    env["PYTHONPATH"] = f"{Path(fastattn.__file__).parents[1]}{os.pathsep}{Path(__file__).parent}"
+    package = Path(importlib.util.find_spec("fastattn").origin).parent
+    env["PYTHONPATH"] = f"{package.parent}{os.pathsep}{Path(__file__).parent}"
     return env | {"OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -45,11 +48,8 @@ def isolated(test):
 
     @functools.wraps(test)
     def launch(**parameters):
-        with tempfile.NamedTemporaryFile("r") as log:
-            where = Path(sys.modules[test.__module__].__file__)
-            pickle.dump((where, test.__name__, parameters, log.name), _server().stdin)
-            _server().stdin.flush()
-            code, output = int(_server().stdout.readline()), log.read()
+        request = Path(sys.modules[test.__module__].__file__), test.__name__, parameters
+        code, output = _in_a_fork(request) if hasattr(os, "fork") else _in_a_new_process(request)
         if code == SKIPPED:
             pytest.skip(output.strip())
         assert code == 0 and not output, f"exit status {code}\n{output}"
@@ -57,10 +57,26 @@ def isolated(test):
     return launch
 
 
+def _in_a_fork(request):
+    with tempfile.NamedTemporaryFile("r") as log:
+        pickle.dump((request, log.name), _server().stdin)
+        _server().stdin.flush()
+        return int(_server().stdout.readline()), log.read()
+
+
+def _in_a_new_process(request):
+    code = f"import children, pickle; children.perform(*pickle.loads({pickle.dumps(request)}))"
+    done = python("-c", code)
+    return done.returncode, done.stdout + done.stderr
+
+
 @functools.cache
 def _server():
-    """The imports take longer than most tests, so one process does them and forks for each."""
-    command = [*INTERPRETER, "-c", "import children, support; children.serve()"]
+    """The imports take longer than most tests, so one process does them and forks for each.
+
+    It leaves fastattn to the child, which would otherwise notice the fork and avoid OpenMP.
+    """
+    command = [*INTERPRETER, "-c", "import children, ml_dtypes, numpy.testing; children.serve()"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     server = subprocess.Popen(command, env=_environment(), **pipes)
     atexit.register(server.communicate)
@@ -69,19 +85,23 @@ def _server():
 
 def serve():
     while sys.stdin.buffer.peek():
-        where, name, parameters, log = pickle.load(sys.stdin.buffer)
+        request, log = pickle.load(sys.stdin.buffer)
         if child := os.fork():
             print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
             continue
         for stream in (1, 2):
             os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
         signal.alarm(PATIENCE)
-        sys.path.insert(0, str(where.parent))
-        try:
-            return getattr(importlib.import_module(where.stem), name).__wrapped__(**parameters)
-        except pytest.skip.Exception as skipped:
-            print(skipped.msg)
-            sys.exit(SKIPPED)
+        return perform(*request)
+
+
+def perform(where, name, parameters):
+    sys.path.insert(0, str(where.parent))
+    try:
+        getattr(importlib.import_module(where.stem), name).__wrapped__(**parameters)
+    except pytest.skip.Exception as skipped:
+        print(skipped.msg)
+        sys.exit(SKIPPED)
 
 
 def status(field):

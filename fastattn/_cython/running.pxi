@@ -9,7 +9,8 @@ def _adopt_thread():
     main_thread = PyThread_get_thread_ident()
 
 
-os.register_at_fork(after_in_child=_adopt_thread)
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_adopt_thread)
 fa_init()
 
 
@@ -29,9 +30,19 @@ def set_threads(n):
     chosen_threads = thread_count("n", n)
 
 
+def limit_threads(n):
+    """The same, for threadpoolctl, which ends a limit by setting the count that it found."""
+    global chosen_threads
+    set_threads(n)
+    if chosen_threads == automatic_threads():
+        chosen_threads = None
+
+
 cpdef object default_threads():
-    if chosen_threads is not None:
-        return chosen_threads
+    return automatic_threads() if chosen_threads is None else chosen_threads
+
+
+cdef object automatic_threads():
     if getenv("FASTATTN_NUM_THREADS") or getenv("OMP_NUM_THREADS"):
         count = _machine.threads_from_environment()
         if count:
@@ -57,6 +68,8 @@ cdef int prepare_runner(fa_runner *runner, object threads, bint large) except -1
 cdef int check(fa_status status) except -1:
     if status == FA_NO_MEMORY:
         raise MemoryError("cannot allocate the kernels' scratch memory")
+    if status == FA_FORKED:
+        raise RuntimeError("a signal handler forked during this call, which the child cannot finish")
     return -1 if status == FA_INTERRUPTED else 0
 
 

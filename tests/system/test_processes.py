@@ -1,21 +1,18 @@
 """Living in someone else's process: forks, threads, signals and floating-point state."""
 
 import ctypes
-import functools
 import itertools
 import os
 import platform
 import signal
 import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from children import isolated, linux_only, status
+from children import glibc_only, isolated, linux_only, posix_only, status
 from support import (
-    F32,
     OPTIONS,
     PATHS,
     TYPES,
@@ -26,69 +23,20 @@ from support import (
     normal,
     options_for,
 )
+from workloads import (
+    check_fork_in_a_handler,
+    endless,
+    forbid_threads,
+    in_a_fork,
+    shared_problems,
+    shared_work,
+    start_daemon,
+)
 
 import fastattn
-from fastattn import _core
-
-glibc_only = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="uses glibc interfaces")
 
 
-@functools.cache
-def shared_problems():
-    return inputs(L=200, S=300, D=32), inputs(H=4, L=1, S=5000, D=32)
-
-
-def shared_work(threads):
-    """Run both kernels and the backward pass, on problems that are worth several threads."""
-    return [x for arrays in shared_problems() for x in everything(*arrays, threads=threads)]
-
-
-def ones(*shape):
-    return np.broadcast_to(np.ones(shape[-1], F32), shape)
-
-
-def endless(kind, threads):
-    """Return a call that would compute for many seconds, in little memory."""
-    x, keys, wide = ones(2**17, 16), ones(2**24, 16), ones(2**12, 2**13)
-    if kind == "backward":
-        # Made-up results of a forward pass, since the real one would take as long.
-        saved = x, np.ones((len(x), 2), F32), x, None
-        gradients = *(np.zeros(x.shape, F32) for _ in "qkv"), None, None
-        return lambda: _core.backward(x, x, x, {"threads": threads}, *saved, *gradients)
-    mask = np.lib.stride_tricks.sliding_window_view(np.ones(2**18 - 1, bool), 2**17)
-    function, arguments, options = {
-        "many": (fastattn.attention, (x, keys, keys), {}),
-        "few": (fastattn.attention, (ones(2**10, 1, 1, 16), keys, keys), {}),
-        "one query": (fastattn.attention, (x[:1], *[ones(2**34, 16)] * 2), {}),
-        "dense mask": (fastattn.attention, (ones(2, *x.shape), x, x), {"mask": mask}),
-        "weights": (fastattn.attention_weights, (wide, wide), {}),
-        "additive": (fastattn.additive_attention, (x, keys, keys, x[0]), {}),
-        "packed": (fastattn.attention_varlen, (*[x[:, None]] * 3, [0, 5, len(x)]), {}),
-    }[kind]
-    return lambda: function(*arguments, threads=threads, **options)
-
-
-def start_daemon(call):
-    """Return once a new thread has spent a while inside `call`."""
-    spent = time.process_time()
-    threading.Thread(target=call, daemon=True).start()
-    while time.process_time() < spent + 0.03:
-        time.sleep(0.002)
-
-
-def in_a_fork(call):
-    warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
-    child = os.fork()
-    if child == 0:
-        signal.alarm(300)  # ends a child that hangs
-        try:
-            call()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    assert os.waitpid(child, 0)[1] == 0
-
-
+@posix_only
 @isolated
 def test_a_fork_after_a_call():
     want = shared_work(3)
@@ -100,6 +48,7 @@ def test_a_fork_after_a_call():
     again()
 
 
+@posix_only
 @isolated
 def test_a_fork_while_another_thread_is_inside_a_call():
     want, done = shared_work(1), threading.Event()
@@ -116,6 +65,20 @@ def test_a_fork_while_another_thread_is_inside_a_call():
         finally:
             done.set()
         busy.result()
+
+
+@posix_only
+@pytest.mark.parametrize("kind", ["forward", "backward"])
+@isolated
+def test_a_fork_in_a_signal_handler_during_a_call(kind):
+    def make_call(tokens):
+        x = normal(tokens, 64)
+        if kind == "forward":
+            return lambda: fastattn.attention(x, x, x, threads=2)
+        pullback = fastattn.attention_vjp(x, x, x, threads=2)[1]
+        return lambda: pullback(x)
+
+    check_fork_in_a_handler(make_call)
 
 
 def test_eight_callers_at_once(target):
@@ -160,13 +123,17 @@ def test_one_allowed_cpu():
 @glibc_only
 @isolated
 def test_threads_cannot_be_created():
-    libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(256)
-    libc.pthread_attr_init(attributes)
-    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(2**60))
-    assert libc.pthread_setattr_default_np(attributes) == 0
+    forbid_threads()
     alone = status("Threads")
     assert_same(shared_work(4), shared_work(1))
     assert status("Threads") == alone
+
+
+def press_ctrl_c():
+    if os.name == "posix":
+        os.kill(os.getpid(), signal.SIGINT)
+    else:  # Windows, too, runs the handler on a thread of its own
+        signal.raise_signal(signal.SIGINT)
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -180,7 +147,7 @@ def test_ctrl_c(threads):
         while time.process_time() < spent + 0.02:
             time.sleep(0.002)
         pressed.append(time.process_time())
-        os.kill(os.getpid(), signal.SIGINT)
+        press_ctrl_c()
 
     kinds = ["many", "few", "one query", "dense mask", "weights", "additive", "packed", "backward"]
     for kind in kinds:
@@ -195,6 +162,7 @@ def test_ctrl_c(threads):
         assert_same(shared_work(threads), want)
 
 
+@posix_only
 @isolated
 def test_a_signal_handler_may_return_and_may_call_attention():
     want, results = shared_work(1), []

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import gc
-import resource
 import sys
 
 import numpy as np
@@ -14,6 +13,7 @@ from support import BF16, F16, F32, OPTIONS, assert_same, everything, inputs, no
 
 import fastattn
 
+resource = pytest.importorskip("resource")
 pytestmark = linux_only
 MB = 2**20
 

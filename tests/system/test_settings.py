@@ -1,5 +1,6 @@
 """Importing, the environment variables, and what the package says about itself."""
 
+import ctypes
 import os
 import shutil
 import sys
@@ -47,7 +48,9 @@ def test_bfloat16_names_its_missing_package():
 
 def test_an_unbuilt_checkout_says_what_to_do(tmp_path):
     package = Path(fastattn.__file__).parent
-    shutil.copytree(package, tmp_path / "fastattn", ignore=shutil.ignore_patterns("*.so", "__pyc*"))
+    shutil.copytree(
+        package, tmp_path / "fastattn", ignore=shutil.ignore_patterns("*.so", "*.pyd", "__pyc*")
+    )
     # -S leaves out the hooks of an editable install, which would find the built extension.
     path = os.pathsep.join([str(tmp_path), str(Path(np.__file__).parents[1])])
     done = python("-S", "-c", "import fastattn", PYTHONPATH=path)
@@ -98,6 +101,18 @@ def test_the_default_follows_affinity_and_ignores_a_broken_openmp_variable():
     assert run(pin + THREADS, OMP_NUM_THREADS="many") == "1"
 
 
+def quota_v1(folder, cpus):
+    return {f"{folder}/cpu.cfs_quota_us": f"{cpus}00", f"{folder}/cpu.cfs_period_us": "100"}
+
+
+def quota_among(files, root):
+    for name, text in files.items():
+        if text:
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(text + "\n")
+    return _machine.cpu_quota(root)
+
+
 @pytest.mark.parametrize(
     ("membership", "files", "want"),
     [
@@ -110,21 +125,61 @@ def test_the_default_follows_affinity_and_ignores_a_broken_openmp_variable():
         ("2:cpu:/a", {"cpu/a/cpu.cfs_quota_us": "500", "cpu/a/cpu.cfs_period_us": "100"}, 5),
         ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, None),
         ("3:cpuset:/", {"cpu.max": "100000 100000"}, None),
+        ("4:cpuacct,cpu:/", quota_v1("cpu,cpuacct", 2), 2),
+        ("4:cpu,cpuacct:/a", quota_v1("cpuacct,cpu/a", 3), 3),
+        ("4:cpu,cpuacct:/a\n0::/a", quota_v1("cpu/a", 3), 3),
         (None, {}, None),
     ],
 )
 def test_cgroup_quotas(membership, files, want, tmp_path):
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | {"proc/self/cgroup": membership}).items():
-        if text:
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text + "\n")
-    assert _machine.cpu_quota(tmp_path) == (want or sys.maxsize)
+    assert quota_among(files | {"proc/self/cgroup": membership}, tmp_path) == (want or sys.maxsize)
+
+
+@pytest.mark.parametrize(
+    ("membership", "mount", "files", "want"),
+    [
+        ("1:cpu,net_cls:/a", "/ /cg rw - cgroup none rw,net_cls,cpu", quota_v1("cg/a", 2), 2),
+        ("1:cpu:/box/job", "/box /cg rw shared:9 - cgroup none rw,cpu", quota_v1("cg/job", 3), 3),
+        ("1:cpu:/other", "/box /cg rw - cgroup none rw,cpu", quota_v1("cg", 3), None),
+        ("1:cpu:/", "/ /cg rw - cgroup none rw,cpuset", quota_v1("cg", 3), None),
+        ("0::/a", r"/ /my\040cg rw - cgroup2 none rw", {"my cg/a/cpu.max": "400 100"}, 4),
+        ("0::/a", "cut short", {"sys/fs/cgroup/a/cpu.max": "400 100"}, 4),
+    ],
+)
+def test_cgroups_are_found_where_they_are_mounted(membership, mount, files, want, tmp_path):
+    files = files | {"proc/self/cgroup": membership, "proc/self/mountinfo": f"33 32 0:30 {mount}"}
+    assert quota_among(files, tmp_path) == (want or sys.maxsize)
 
 
 def test_the_default_follows_the_quota():
     code = "from fastattn import _machine; _machine.cpu_quota = lambda: 1; "
     assert run(code + THREADS) == "1"
+
+
+@pytest.mark.parametrize("modules", ["fastattn, threadpoolctl", "threadpoolctl, fastattn"])
+def test_threadpoolctl_sets_a_limit_and_lifts_it(modules):
+    pytest.importorskip("threadpoolctl", "3.2")
+    code = f"""
+import importlib.machinery, os, sys
+finders = list(sys.meta_path)
+import {modules}
+assert sys.meta_path == finders
+assert type(threadpoolctl.__loader__) is importlib.machinery.SourceFileLoader
+for limits in 1, {{"fastattn": 2}}, {{"blas": 1}}:
+    with threadpoolctl.threadpool_limits(limits):
+        print(fastattn.get_num_threads())
+os.environ["FASTATTN_NUM_THREADS"] = "7"
+print(*[x["num_threads"] for x in threadpoolctl.threadpool_info() if x["user_api"] == "fastattn"])
+"""
+    assert run(code, FASTATTN_NUM_THREADS="5").split() == ["1", "2", "5", "7"]
+
+
+def test_threadpoolctl_takes_no_other_packages_core_for_ours(tmp_path):
+    threadpoolctl = pytest.importorskip("threadpoolctl", "3.2")
+    ctypes.CDLL(shutil.copy(_core.__file__, tmp_path))
+    found = threadpoolctl.ThreadpoolController().select(user_api="fastattn").info()
+    assert [os.path.samefile(x["filepath"], _core.__file__) for x in found] == [True]
 
 
 def test_the_isa_variable_picks_the_kernels(target):
