@@ -19,6 +19,7 @@ from ._biases import GridBias, RelativeBias
 from ._cache import KVCache
 from ._mask import Mask
 from ._merge import merge_states
+from ._paged import attention_paged
 from ._settings import get_num_threads, set_num_threads, show_config
 from ._varlen import attention_varlen
 from ._vjp import attention_vjp
@@ -33,6 +34,7 @@ __all__ = [
     "additive_attention",
     "additive_attention_weights",
     "attention",
+    "attention_paged",
     "attention_varlen",
     "attention_vjp",
     "attention_weights",

@@ -4,22 +4,28 @@
 
 #include "few.h"
 #include "many.h"
+#include "weights.h"
 
 static size_t lay_out_forward(workspace *w, const fa_plan *plan, char *scratch) {
     const fa_problem *p = plan->problem;
     arena a = {scratch, 0};
     int64_t panels = fa_blocks(fa_max(plan->most_rows, FA_FEW_ROWS + 1), PANEL_ROWS);
-    int64_t tile_size = fa_max(TILE_KEYS * PANEL_ROWS, FA_FEW_ROWS * FA_FEW_KEYS);
-    int keys = (int)fa_max(TILE_KEYS, FA_FEW_KEYS);
+    int64_t few_rows = fa_round_up(fa_min(plan->most_rows, MOST_TILE_ROWS), CODED_PASS_ROWS);
+    lay_out_few(&w->few, p, few_rows, &a);
+    int64_t tile_size = fa_max(TILE_KEYS * PANEL_ROWS, few_rows * FA_FEW_KEYS);
+    size_t keys_size = packed_size((int)fa_max(TILE_KEYS, FA_FEW_KEYS), p->features);
+    size_t values_size = (size_t)fa_max((int64_t)blocks_size(TILE_KEYS, p->value_features),
+                                        (int64_t)packed_size(FA_FEW_KEYS, p->value_features));
     w->rows = TAKE(&a, fa_row, plan->most_rows);
     w->bands = TAKE(&a, fa_band, panels);
     w->started = TAKE(&a, bool, panels);
     w->scores = TAKE(&a, real, tile_size);
     w->queries = TAKE(&a, real, panels * panel_size(p->features));
     w->states[0] = take(&a, state_bytes(p, plan->most_rows));
-    w->values = TAKE(&a, real, blocks_size(keys, p->value_features));
-    w->keys = TAKE(&a, real, keys * padded(p->features));
-    w->bias = TAKE(&a, real, tile_size), w->spare = TAKE(&a, real, tile_size);
+    w->values = TAKE(&a, real, values_size);
+    w->keys = TAKE(&a, real, keys_size);
+    w->bias = TAKE(&a, real, tile_size);
+    w->spare = TAKE(&a, real, tile_size);
     w->line = TAKE(&a, real, padded(p->value_features));
     w->states[1] = take(&a, plan->chunked ? state_bytes(p, plan->most_rows) : 0);
     lay_out_products(&w->products, plan, &a);
@@ -31,50 +37,71 @@ static size_t forward_scratch(const fa_plan *plan) {
     return lay_out_forward(&w, plan, NULL);
 }
 
-static bool all_finite(const real *x, ptrdiff_t count) {
-    bits zero_if_finite = {0};
-    for (ptrdiff_t at = 0; at < count; at += LANES)
-        zero_if_finite |= (bits)(load(x + at) - load(x + at));
-    return !any_lane(zero_if_finite);
+// The rows that share a band: a panel of the many-query kernel, or all of the other's.
+INLINE int panel_rows(const workspace *w) {
+    return w->now->task.piece->few ? w->row_count : PANEL_ROWS;
 }
 
-// The state of the piece's rows over the keys first..end alone.
-static void attend(workspace *w, state s, int64_t first, int64_t end) {
-    const fa_problem *p = w->problem;
-    bool few = w->now->task.piece->few;
-    int step = few ? FA_FEW_ROWS : PANEL_ROWS, panels = (int)fa_blocks(w->row_count, step);
-    for (int r = 0; r < w->row_count; r += LANES)
-        store(s.max + r, splat(-REAL_MAX)), store(s.sum + r, splat(0));
+static void attend_once(workspace *w, state s, int64_t first, int64_t end) {
+    int step = panel_rows(w);
+    int panels = (int)fa_blocks(w->row_count, step);
+    for (int r = 0; r < w->row_count; r += LANES) {
+        store(s.max + r, splat(-REAL_MAX));
+        store(s.sum + r, splat(0));
+    }
     memset(w->started, 0, (size_t)panels);
-    (few ? attend_few : attend_many)(w, s, first & -2, end);
+    (w->now->task.piece->few ? attend_few : attend_many)(w, s, first & -2, end);
     for (int panel = 0; panel < panels; panel++) {
         size_t size = (size_t)fa_min(step, w->row_count - panel * step) * (size_t)w->out_stride;
         if (!w->started[panel])
             memset(s.out + (ptrdiff_t)panel * step * w->out_stride, 0, size * sizeof(real));
     }
+}
 
-    // Clean inputs pay for this one look, and nothing else.
-    bool hides = p->has_left || p->has_right || p->bias.data || p->masks[0].data ||
-                 p->masks[1].data || p->q_lengths.data;
-    if (!hides || w->careful || all_finite(s.out, (ptrdiff_t)w->row_count * w->out_stride)) return;
+INLINE bool may_hide_keys(const fa_problem *p) {
+    return p->has_left || p->has_right || p->bias.data || p->masks[0].data || p->masks[1].data ||
+           p->q_lengths.data || p->structure;
+}
+
+// The state of the piece's rows over the keys first..end alone.
+//
+// Clean inputs pay for one look at the result. If that is not finite, a hidden value may be the
+// cause, and the worker is careful from then on: other pieces are likely to be padded alike, and
+// care changes no bit of a finite result.
+static void attend(workspace *w, state s, int64_t first, int64_t end) {
+    attend_once(w, s, first, end);
+    if (w->careful || !may_hide_keys(w->problem)) return;
+    if (all_finite(s.out, (ptrdiff_t)w->row_count * w->out_stride)) return;
     w->careful = true;
-    attend(w, s, first, end);
-    w->careful = false;
+    attend_once(w, s, first, end);
 }
 
 // Finds the piece's rows, and the keys that any of them can see.
 static void describe_piece(workspace *w, int64_t *first, int64_t *end) {
     const fa_task *task = &w->now->task;
-    int step = task->piece->few ? FA_FEW_ROWS : PANEL_ROWS;
-    *first = task->piece->end_key, *end = 0;
-    for (int row = 0; row < w->row_count; row += step) {
+    const fa_piece *piece = task->piece;
+    w->kv_heads = task->kv_heads;
+    w->head_rows = (int)piece->rows;
+    w->row_count = w->kv_heads * w->head_rows;
+    FA_ASSERT(w->kv_heads == 1 || piece->few);
+    int step = panel_rows(w);
+    *first = piece->end_key;
+    *end = 0;
+    for (int row = 0; row < w->head_rows; row += step) {
         fa_band *band = &w->bands[row / step];
-        *band = fa_describe_rows(&w->now->sequence, task->kv_head, task->piece->first_row + row,
-                                 (int)fa_min(step, w->row_count - row), w->rows + row);
-        if (band->first < band->end)
-            *first = fa_min(*first, band->first), *end = fa_max(*end, band->end);
+        *band = fa_describe_rows(&w->now->sequence, task->kv_head, piece->first_row + row,
+                                 (int)fa_min(step, w->head_rows - row), w->rows + row);
+        if (band->first >= band->end) continue;
+        *first = fa_min(*first, band->first);
+        *end = fa_max(*end, band->end);
     }
-    *first = fa_max(*first, task->piece->first_key), *end = fa_min(*end, task->piece->end_key);
+    // KV heads share a task only if their rows see the same keys.
+    for (int row = w->head_rows; row < w->row_count; row++) {
+        w->rows[row] = w->rows[row - w->head_rows];
+        w->rows[row].head += w->problem->heads / w->problem->kv_heads;
+    }
+    *first = fa_max(*first, piece->first_key);
+    *end = fa_min(*end, piece->end_key);
 }
 
 // Leaves one chunk's state in its record. The task that finishes last merges them all, in order.
@@ -94,7 +121,6 @@ static bool join_chunks(workspace *w, state total) {
 static void run_piece(workspace *w) {
     const fa_piece *piece = w->now->task.piece;
     int64_t first, end;
-    w->row_count = (int)piece->rows;
     describe_piece(w, &first, &end);
     (piece->few ? start_few : start_many)(w);
 
@@ -111,11 +137,15 @@ static void run_piece(workspace *w) {
     (w->problem->weights.data ? write_weights : write_results)(w, total);
 }
 
-static const assignment *assign(assignment *a, const fa_plan *plan, int64_t number) {
-    if (number < 0) return NULL;
-    const fa_problem *p = plan->problem;
-    a->task = fa_find_task(plan, number), a->number = number;
-    fa_open_sequence(&a->sequence, p, plan->summaries, a->task.sequence);
+// Claims a task, and describes it in `a`. NULL when none is left.
+static const assignment *claim(assignment *a, fa_worker *worker) {
+    const fa_plan *plan = worker->job->context;
+    do {
+        a->number = fa_claim(worker);
+        if (a->number < 0) return NULL;
+        a->task = fa_find_task(plan, a->number);
+    } while (!a->task.kv_heads);
+    fa_open_sequence(&a->sequence, plan->problem, plan->summaries, a->task.sequence);
     a->source = source_of(&a->sequence, a->task.kv_head);
     return a;
 }
@@ -127,21 +157,26 @@ static void forward(fa_worker *worker) {
     const fa_problem *p = plan->problem;
     workspace w;
     lay_out_forward(&w, plan, worker->scratch);
-    w.wishes.count = w.wishes.hurry = 0, w.worker = worker, w.problem = p,
+    w.worker = worker;
+    w.problem = p;
     w.out_stride = padded(p->value_features);
+    w.wishes.count = 0;
+    w.wishes.hurry = 0;
     w.careful = false;
-    w.looks_ahead =
-        (double)plan->units * (double)(p->queries + p->keys) * (double)p->features > 1 << 15;
-    double bytes = (double)p->keys * (double)(p->features + p->value_features) * sizeof(real);
-    w.from_memory = (double)plan->units * bytes > 24 << 20;
-    int64_t last_early = plan->tasks - 4 * (plan->threads - 1);
+    double units = (double)(p->key_starts ? 1 : fa_batch_size(&p->batch)) * (double)p->kv_heads;
+    double elements = units * (double)(p->queries + p->keys) * (double)p->features;
+    double bytes =
+        units * (double)p->keys * (double)(p->features + p->value_features) * sizeof(real);
+    w.looks_ahead = elements > CACHED_ELEMENTS;
+    w.from_memory = bytes > UNCACHED_BYTES;
+    int64_t last_early = plan->tasks - LATE_TASKS * plan->most_kv_heads * (plan->threads - 1);
     assignment slots[2];
-    w.now = assign(slots, plan, fa_claim(worker));
+    w.now = claim(slots, worker);
     while (w.now) {
         assignment *other = w.now == slots ? slots + 1 : slots;
-        w.next = w.now->number < last_early ? assign(other, plan, fa_claim(worker)) : NULL;
+        w.next = w.now->number < last_early ? claim(other, worker) : NULL;
         run_piece(&w);
-        w.now = w.next ? w.next : assign(other, plan, fa_claim(worker));
+        w.now = w.next ? w.next : claim(other, worker);
     }
 }
 

@@ -211,8 +211,8 @@ INLINE void pack_as(fa_type type, packed to, matrix from, const ptrdiff_t *offse
             int missing = c + LANES - from.columns;
             if (missing > 0 && ends_overlap(from)) {
                 // At the start of a block, this spills into a vector that no row uses.
-                store(at, splat(0)),
-                    store(at - missing, load_as(type, line + (c - missing) * size));
+                store(at, splat(0));
+                store(at - missing, load_as(type, line + (c - missing) * size));
             } else {
                 store(at, read_vector(type, line + c * from.column, from.column, from.columns - c));
             }
@@ -220,9 +220,51 @@ INLINE void pack_as(fa_type type, packed to, matrix from, const ptrdiff_t *offse
     }
 }
 
+// Rows first..first + count of LANES columns, of a matrix whose columns are dense. It reads a whole
+// vector from each of the `columns` that exist.
+INLINE void pack_turned_block(fa_type type, packed to, matrix from, int first, int count,
+                              int column, int columns) {
+    const char *at = from.data + first * from.row + column * from.column;
+    vec block[LANES];
+    UNROLLED(i, LANES) {
+        block[i] = i < columns ? load_as(type, at) : splat(0);
+        at += from.column;
+        OPAQUE(at);
+    }
+    transpose(block);
+    real *corner = packed_at(to, first, column);
+    UNROLLED(i, LANES)
+        if (i < count) store(corner + i * to.row, block[i]);
+}
+
+// The last block of rows overlaps the one before. Fewer rows than that are one stretch of memory,
+// where a vector may run on into the next columns, except near the end.
+INLINE void pack_turned_as(fa_type type, packed to, matrix from, int rows) {
+    int count = (int)fa_min(rows, LANES);
+    int safe = rows < LANES ? from.columns - (LANES - 1) / rows : from.columns;
+    int c = 0;
+    for (; c < from.columns && fa_min(c + LANES, from.columns) <= safe; c += LANES)
+        for (int r = 0; r < rows; r += LANES)
+            pack_turned_block(type, to, from, (int)fa_min(r, rows - count), count, c,
+                              from.columns - c);
+    for (; c < from.columns; c += LANES)
+        for (int r = 0; r < rows; r++)
+            store(packed_at(to, r, c), gather(type, from.data + r * from.row + c * from.column,
+                                              from.column, from.columns - c));
+}
+
+OUTLINE void pack_turned(packed to, const matrix *from, int rows) {
+    WITH_TYPE(from->type, pack_turned_as, to, *from, rows);
+}
+
 // Without `offsets`, rows are evenly spaced.
 OUTLINE void pack(packed to, const matrix *from, const ptrdiff_t *offsets, int rows) {
-    WITH_TYPE(from->type, pack_as, to, *from, offsets, rows);
+    ptrdiff_t size = fa_type_size(from->type);
+    bool turned = !offsets && from->row == size && from->column != size;
+    if (turned && rows > 0 && (rows >= LANES || from->column == rows * size))
+        pack_turned(to, from, rows);
+    else
+        WITH_TYPE(from->type, pack_as, to, *from, offsets, rows);
 }
 
 // Multiplies by `factor`, and puts 0 for what is not finite. Returns whether there was any such.
@@ -244,7 +286,8 @@ INLINE void store_transposed(real *to, ptrdiff_t stride, vec block[LANES], real 
         UNROLLED(i, LANES) block[i] *= splat(factor);
     transpose(block);
     UNROLLED(i, LANES) {
-        store(to, block[i]), to += stride;
+        store(to, block[i]);
+        to += stride;
         OPAQUE(to);
     }
 }

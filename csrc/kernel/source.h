@@ -1,49 +1,222 @@
-// A source owns where the keys and values of one KV head live, and how they are stored.
+// A source owns where the keys and values of one KV head live, and how they are stored. It can
+// always pack tokens, it offers runs of them where they lie, and it says what to prefetch.
+//
+//   a plain array   |------------------------ one run ------------------------|
+//   pages           | coded run | coded run | float run | float run | float run |
+//
+// A float run is a matrix [token][feature] with any strides. Two orders can be read by vectors:
+//
+//   by tokens       t0: f0 f1 f2 ...   t1: f0 f1 f2 ...      most arrays
+//   by features     f0: t0 t1 t2 ...   f1: t0 t1 t2 ...      KVCache's keys, and K kept as (D, S)
 #ifndef FASTATTN_KERNEL_SOURCE_H
 #define FASTATTN_KERNEL_SOURCE_H
 
+#include "formats.h"
 #include "loader.h"
 #include "prefetch.h"
 
+typedef enum { KEYS, VALUES } side;
+
 typedef struct {
-    matrix k, v;
+    const fa_problem *problem;
+    const fa_page_list *pages;  // NULL for plain arrays
+    int64_t kv_head, tokens;
+    matrix sides[2];  // with pages, they have no `data`
 } source;
+
+// Tokens that lie together.
+typedef struct {
+    int count;
+    int64_t room;  // the tokens that may be read from the first on, whatever they hold
+    matrix floats;
+    ptrdiff_t head;             // bytes to the same floats of the next KV head
+    const page_format *format;  // NULL, or the tokens are those of `page` from `first` on
+    coded_page page;
+    int first;
+} run;
 
 INLINE source source_of(const fa_sequence *s, int64_t kv_head) {
     const fa_problem *p = s->problem;
-    source from = {.k = keys_of(&p->k, s, kv_head, p->features)};
-    if (p->v.data) from.v = keys_of(&p->v, s, kv_head, p->value_features);
+    source from = {.problem = p, .kv_head = kv_head, .tokens = s->keys};
+    from.sides[KEYS] = (matrix){NULL, p->k.type, p->k.row, p->k.column, (int)p->features};
+    from.sides[VALUES] = (matrix){NULL, p->v.type, p->v.row, p->v.column, (int)p->value_features};
+    if (p->paging.lists) {
+        from.pages = &p->paging.lists[s->number];
+    } else {
+        from.sides[KEYS].data = fa_by_key(&p->k, s, kv_head);
+        if (p->v.data) from.sides[VALUES].data = fa_by_key(&p->v, s, kv_head);
+    }
     return from;
 }
 
-// These two always work: they convert `count` tokens, from `first` on, to rows of `real`.
+INLINE ptrdiff_t head_stride(const fa_problem *p, side which) {
+    return which == KEYS ? p->k.head : p->v.head;
+}
+
+// The source of the KV head that comes `heads` later.
+INLINE source later_head(source from, int heads) {
+    from.kv_head += heads;
+    for (side which = KEYS; which <= VALUES; which++)
+        if (from.sides[which].data)
+            from.sides[which].data += heads * head_stride(from.problem, which);
+    return from;
+}
+
+// Completes a run, which has its type and strides, from the page that holds token `first`.
+static void find_in_pages(run *r, const source *from, side which, int64_t first) {
+    static const double zero;
+    const fa_paging *paging = &from->problem->paging;
+    int64_t number = first / paging->page_keys;
+    int64_t within = first % paging->page_keys;
+    r->room = paging->page_keys - within;
+    r->count = (int)fa_min(r->count, r->room);
+
+    int64_t place = number - from->pages->first;
+    if (place < 0 || place >= from->pages->count) {
+        r->floats = (matrix){(const char *)&zero, r->floats.type, 0, 0, r->floats.columns};
+        r->head = 0;
+        return;
+    }
+    uintptr_t entry = (uintptr_t)from->pages->entries[place];
+    if (number < from->pages->coded_end) {
+        r->format = &PAGE_FORMATS[paging->coding];
+        r->page = (coded_page){(const char *)entry + from->kv_head * paging->coded_bytes,
+                               from->sides[KEYS].columns, from->sides[VALUES].columns};
+        r->first = (int)within;
+        return;
+    }
+    uintptr_t page = which == KEYS ? paging->k_origin + entry * (uintptr_t)paging->k_step
+                                   : paging->v_origin + entry * (uintptr_t)paging->v_step;
+    r->floats.data = (const char *)page + from->kv_head * r->head + within * r->floats.row;
+}
+
+// The run that starts at token `first`, of at most `most` tokens.
+INLINE run run_at(const source *from, side which, int64_t first, int most) {
+    FA_ASSERT(first >= 0 && most > 0);
+    run r = {
+        .count = most, .floats = from->sides[which], .head = head_stride(from->problem, which)};
+    if (from->pages) {
+        find_in_pages(&r, from, which, first);
+    } else {
+        r.room = from->tokens - first;
+        r.floats = from_row(r.floats, first);
+    }
+    return r;
+}
+
+// Converts `count` tokens, from `first` on, to rows of `real`. It always works.
+static void pack_tokens(packed to, const source *from, side which, int64_t first, int count) {
+    for (int done = 0; done < count;) {
+        run r = run_at(from, which, first + done, count - done);
+        if (!r.format)
+            pack(to, &r.floats, NULL, r.count);
+        else if (which == KEYS)
+            r.format->pack_keys(to, r.page, r.first, r.count);
+        else
+            r.format->pack_values(to, r.page, r.first, r.count);
+        to.data += r.count * to.row;
+        done += r.count;
+    }
+}
+
 INLINE void pack_keys(packed to, const source *from, int64_t first, int count) {
-    matrix k = from_row(from->k, first);
-    pack(to, &k, NULL, count);
+    pack_tokens(to, from, KEYS, first, count);
 }
 
 INLINE void pack_values(packed to, const source *from, int64_t first, int count) {
-    matrix v = from_row(from->v, first);
-    pack(to, &v, NULL, count);
+    pack_tokens(to, from, VALUES, first, count);
 }
 
-// These two offer the tokens where they lie, if they are the evenly spaced rows of one matrix.
+// Converts float tokens to [feature][token], padded with zeros to whole vectors. Each feature
+// needs room for one vector more.
+static void pack_by_features(real *to, ptrdiff_t stride, const source *from, side which,
+                             int64_t first, int count) {
+    FA_ASSERT(stride >= count + LANES);
+    int features = from->sides[which].columns;
+    for (int done = 0; done < count;) {
+        run r = run_at(from, which, first + done, count - done);
+        FA_ASSERT(!r.format);
+        matrix turned = {r.floats.data, r.floats.type, r.floats.column, r.floats.row, r.count};
+        pack(by_rows(to + done, stride), &turned, NULL, features);
+        done += r.count;
+    }
+    for (int c = 0; count % LANES && c < features; c++) store(to + c * stride + count, splat(0));
+}
+
+// These offer the tokens where they lie, if they are one matrix of floats, in any order.
+INLINE bool tokens_in_place(matrix *m, const source *from, side which, int64_t first, int count) {
+    run r = run_at(from, which, first, count);
+    *m = r.floats;
+    return !r.format && r.count == count;
+}
+
 INLINE bool keys_in_place(matrix *k, const source *from, int64_t first, int count) {
-    (void)count;
-    *k = from_row(from->k, first);
-    return true;
+    return tokens_in_place(k, from, KEYS, first, count);
 }
 
 INLINE bool values_in_place(matrix *v, const source *from, int64_t first, int count) {
-    (void)count;
-    *v = from_row(from->v, first);
-    return true;
+    return tokens_in_place(v, from, VALUES, first, count);
 }
 
-// Asks for the memory of `count` tokens, which may be 0 or less.
+INLINE ptrdiff_t magnitude(ptrdiff_t stride) { return stride < 0 ? -stride : stride; }
+
+// Whether a feature's tokens lie closer together than a token's features do.
+INLINE bool lies_by_features(matrix m) {
+    if (m.columns == 1) return m.row == fa_type_size(m.type);
+    return m.row && magnitude(m.row) < magnitude(m.column);
+}
+
+// The memory of a run, for it and the next KV heads up to `heads` in all.
+INLINE region memory_of(const source *from, const run *r, side which, int heads) {
+    if (r->format) {  // keys come first, and take about half
+        ptrdiff_t half = from->problem->paging.coded_bytes / 2;
+        return (region){(uintptr_t)r->page.data + (uintptr_t)(which * half), half, (int)half, 1, 0};
+    }
+    matrix m = r->floats;
+    bool turned = lies_by_features(m);
+    ptrdiff_t step = turned ? m.row : m.column;
+    int64_t bytes =
+        ((turned ? r->count : m.columns) - 1) * step + (heads - 1) * r->head + fa_type_size(m.type);
+    bool sparse = step < 0 || step > heads * CACHE_LINE || (heads > 1 && r->head < 0);
+    if (sparse || bytes > WHOLE_TILE_BYTES) return (region){0};
+    return (region){(uintptr_t)m.data, turned ? m.column : m.row, (int)bytes,
+                    turned ? m.columns : r->count, 0};
+}
+
+// Whether fetching the keys fetches the values too, as when they are the keys' first features.
+INLINE bool values_within_keys(const source *from) {
+    const fa_problem *p = from->problem;
+    bool same_start = from->pages ? p->paging.k_origin == p->paging.v_origin
+                                  : from->sides[KEYS].data == from->sides[VALUES].data;
+    return same_start && p->k.row == p->v.row && p->value_features <= p->features;
+}
+
+INLINE side last_side_to_fetch(const source *from) {
+    return from->problem->value_features && !values_within_keys(from) ? VALUES : KEYS;
+}
+
+// For the many-query kernel: asks for the memory of `count` tokens, which may be 0 or less.
 static void wish_for_tokens(wish_list *wishes, const source *from, int64_t first, int64_t count) {
-    wish_for(wishes, region_of(from->v, first, count));
-    wish_for(wishes, region_of(from->k, first, count));
+    for (int which = (int)last_side_to_fetch(from); which >= KEYS; which--) {
+        for (int done = 0; done < count && wishes->count < MOST_REGIONS;) {
+            run r = run_at(from, (side)which, first + done, (int)count - done);
+            wish_for(wishes, by_lines(memory_of(from, &r, (side)which, 1)));
+            done += r.count;
+        }
+    }
+}
+
+// For the few-query kernel: lists the memory of `count` tokens, in at least `strands` strands.
+static void list_tokens(itinerary *route, const source *from, side which, int heads, int64_t first,
+                        int count, int strands) {
+    for (int done = 0; done < count;) {
+        run r = run_at(from, which, first + done, count - done);
+        region memory = memory_of(from, &r, which, heads);
+        int cuts = r.count == count ? strands : 1 + (strands * r.count - 1) / count;
+        if (memory.rows)
+            add_rows(route, memory.row, memory.stride, memory.bytes, memory.rows, cuts);
+        done += r.count;
+    }
 }
 
 #endif

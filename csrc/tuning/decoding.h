@@ -1,0 +1,33 @@
+// Tuning constants of the few-query kernel. None of them changes a bit of any result.
+#ifndef FASTATTN_TUNING_DECODING_H
+#define FASTATTN_TUNING_DECODING_H
+
+enum {
+    // Places in memory that are fetched side by side. A CPU's own prefetcher follows each of them,
+    // which keeps more lines in flight than one stream can have.
+    STRANDS = 4,
+    // Keys and values of a tile up to this size are all fetched during the tile before. Beyond it,
+    // two tiles would not fit in the L2 cache, and they are read and fetched in stages.
+    WHOLE_TILE_BYTES = 192 << 10,
+    STAGE_BYTES = 64 << 10,
+    // Rows of a matrix that lie no further apart than this are fetched with the gaps between them.
+    NEAR_BYTES = 256,
+    // The room of an itinerary. What does not fit is left to the CPU's own prefetcher.
+    MOST_LEGS = 256,
+
+    // Keys that are scored at once when an array stores them feature by feature: enough to read a
+    // whole page of memory from each feature in turn.
+    AHEAD_KEYS = 1024,
+    // Values that are combined at once. They stay in the L1 cache for all their features.
+    COMBINED_ROWS = 32,
+
+    // The last tasks, for each thread, are not claimed ahead of time.
+    LATE_TASKS = 4,
+
+    // Problems with fewer elements than this are taken to be in cache, and are not prefetched.
+    CACHED_ELEMENTS = 1 << 15,
+    // Keys and values of more bytes than this are taken to come from main memory.
+    UNCACHED_BYTES = 24 << 20,
+};
+
+#endif
