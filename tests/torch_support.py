@@ -1,8 +1,10 @@
 """What the tests of fastattn.torch and fastattn.transformers share."""
 
 import contextlib
+import io
 from unittest import mock
 
+import pytest
 import torch
 
 from fastattn import _core
@@ -65,6 +67,36 @@ def kernel_calls(name="forward"):
 
     with mock.patch.object(_core, name, spy):
         yield calls
+
+
+@contextlib.contextmanager
+def stats_calls():
+    """Yield a list that says of each forward call whether it saved the row statistics."""
+    calls, original = [], _core.forward
+
+    def spy(*arguments):
+        calls.append(arguments[6] is not None)
+        return original(*arguments)
+
+    with mock.patch.object(_core, "forward", spy):
+        yield calls
+
+
+def run_in_onnx(model, examples, inputs, dynamo):
+    """Export a model on `examples`, and return ONNX Runtime's first result for `inputs`."""
+    runtime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript" if dynamo else "onnx")
+    if dynamo:
+        program = torch.onnx.export(model, examples, dynamo=True, verbose=False, optimize=False)
+        saved = program.model_proto.SerializeToString()
+    else:
+        torch.onnx.export(model, examples, file := io.BytesIO(), dynamo=False, opset_version=17)
+        saved = file.getvalue()
+    settings = runtime.SessionOptions()
+    settings.intra_op_num_threads = 1
+    session = runtime.InferenceSession(saved, settings, providers=["CPUExecutionProvider"])
+    feed = {x.name: given.numpy() for x, given in zip(session.get_inputs(), inputs, strict=True)}
+    return torch.from_numpy(session.run(None, feed)[0])
 
 
 def through_the_dispatcher():

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _has_storage
 from torch._C._functorch import unwrap_if_dead
 
 from . import _kernel, _plain, _schema
-from ._bypass import has_tangent, may_bypass
+from ._bypass import are_plain, has_tangent, is_tensor, is_watched
 from ._kernel import FUSED, LEARNED, UNFUSED, Options
 
 #: Has the arguments and results of `_kernel.forward_for_training`.
@@ -49,11 +50,10 @@ def record(
     """Return the result, or the first `count` of it, lse and stats, as part of autograd's graph."""
     if order == UNFUSED:
         q, k, v = _copy(q), _copy(k), _copy(v)
-    learned = []
-    if options:
-        copied = _COPIED.get(order, ())
-        options = {name: _copy(x) if name in copied else x for name, x in options.items()}
-        learned = [options.get(name) for name in LEARNED]
+    for name in _COPIED.get(order, ()):
+        if name in options:
+            options = {**options, name: _copy(options[name])}
+    learned = map(options.get, LEARNED) if "bias" in options or "sinks" in options else ()
     call = run, options, order, count, rounded
     return _apply(call, unwrap_if_dead(q), unwrap_if_dead(k), unwrap_if_dead(v), *learned)
 
@@ -76,15 +76,16 @@ class Attention(torch.autograd.Function):
         run, options, order, count, rounded = call
         sums, lse, stats = run(q, k, v, options, order, count > 1)
         # The backward pass takes differences with the result, in which rounding it would show.
-        dtype = _kernel.result_type(q, k, v) if rounded else sums.dtype
-        is_copied = order == UNFUSED or dtype is not sums.dtype
-        out = sums.to(dtype, copy=True) if is_copied else sums
+        out = sums
+        if order == UNFUSED or (rounded and q.itemsize == 2):
+            out = sums.to(_kernel.result_type(q, k, v) if rounded else sums.dtype, copy=True)
 
-        names = (
-            [x for x in _schema.TENSORS if isinstance(options.get(x), Tensor)] if options else ()
-        )
-        ctx.save_for_backward(q, k, v, sums, stats, *[options[name] for name in names])
-        ctx.call = {**options, **dict.fromkeys(names)}, names, order in _COPIED
+        if options and (names := [x for x in _schema.TENSORS if is_tensor(options.get(x, 0))]):
+            ctx.save_for_backward(q, k, v, sums, stats, *[options[name] for name in names])
+            ctx.call = {**options, **dict.fromkeys(names)}, names, order
+        else:
+            ctx.save_for_backward(q, k, v, sums, stats)
+            ctx.call = options, (), order
         if count == 1:
             return out
         ctx.set_materialize_grads(False)
@@ -95,33 +96,34 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None, _: Any = None) -> Any:
-        q, k, v, out, stats, *tensors = saved = ctx.saved_tensors
-        options, names, twice = ctx.call
+        saved = ctx.saved_tensors
+        q, k, v, out, stats = saved[:5]
+        options, names, order = ctx.call
         if names:
-            options = {**options, **dict(zip(names, tensors, strict=True))}
+            options = {**options, **dict(zip(names, saved[5:], strict=True))}
         if d_out is None:
             d_out = out.new_zeros(()).expand_as(out)
         wanted = ctx.needs_input_grad[1:]
-        given = (d_out,) if d_lse is None else (d_out, d_lse)
 
         # With gradients enabled, the operator records the node for a second derivative. Batched
         # gradients arrive in wrappers, which have no storage.
         if (
-            not torch.is_grad_enabled()
-            and may_bypass(saved + given)
-            and all(map(torch._C._has_storage, given))
+            not (torch.is_grad_enabled() or is_watched())
+            and are_plain((d_out, *saved))
+            and _has_storage(d_out)
+            and (d_lse is None or (are_plain((d_lse,)) and _has_storage(d_lse)))
         ):
-            inputs = (q, k, v, *map(options.get, LEARNED))
-            gradients = [
-                torch.empty_like(x) if is_wanted else None
-                for x, is_wanted in zip(inputs, (*wanted, False, False, False), strict=False)
-            ]
+            gradients: list[Tensor | None] = [None] * 6
+            for i, x in enumerate((q, k, v, *map(options.get, LEARNED)) if names else (q, k, v)):
+                if x is not None and wanted[i]:
+                    gradients[i] = torch.empty_like(x)
             _kernel.backward(q, k, v, options, out, stats, d_out, d_lse, gradients)
-        elif any(map(has_tangent, given)):
-            _refuse_unless(twice)
+        elif has_tangent(d_out) or (d_lse is not None and has_tangent(d_lse)):
+            _refuse_unless(order in _COPIED)
             gradients = _plain.gradients(q, k, v, options, d_out, wanted)
         else:
-            gradients = _by_operator(q, k, v, options, out, stats, d_out, d_lse, wanted, twice)
+            own = out, stats, d_out, d_lse, wanted, order in _COPIED
+            gradients = _by_operator(q, k, v, options, *own)
         return None, *gradients[: len(wanted)]
 
 

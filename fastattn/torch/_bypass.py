@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
+from typing import Any, TypeGuard
 
 import torch
 from torch import _C, Tensor
@@ -23,6 +24,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+SCALAR_TYPES = frozenset((bool, int, float, str, tuple))
 
 
 def is_transformed() -> bool:
@@ -63,17 +65,22 @@ def is_watched() -> bool:
     )
 
 
-def may_bypass(values: Iterable[object]) -> bool:
-    """Whether nothing in PyTorch has to see a call, and its tensors' memory holds their values.
+def are_plain(tensors: Iterable[Any]) -> bool:
+    """Whether these are CPU tensors whose memory holds their values.
 
     A sparse or nested tensor passes, and raises when it is exported.
     """
-    if is_watched():
-        return False
-    for x in values:
-        if type(x) in PLAIN_TYPES:
-            if not x.is_cpu or x.is_neg() or x._is_zerotensor():  # type: ignore[attr-defined]
-                return False
-        elif isinstance(x, Tensor):
+    for x in tensors:
+        if type(x) not in PLAIN_TYPES or not x.is_cpu or x.is_neg() or x._is_zerotensor():
             return False
     return True
+
+
+def may_bypass(values: Iterable[object]) -> bool:
+    """Whether nothing in PyTorch has to see a call with these tensors and other arguments."""
+    return not is_watched() and are_plain([x for x in values if is_tensor(x)])
+
+
+def is_tensor(x: object) -> TypeGuard[Tensor]:
+    """Tell as `isinstance` does, which takes long to say no."""
+    return type(x) not in SCALAR_TYPES and isinstance(x, Tensor)

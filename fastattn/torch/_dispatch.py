@@ -42,13 +42,13 @@ def attend(
             out, lse, _ = _operator.call(q, k, v, options, order)
         return (out, lse) if return_lse else out
     try:
-        return attend_directly(q, k, v, options, order, return_lse)
+        return _attend_directly(q, k, v, options, order, return_lse)
     except (RuntimeError, BufferError):
         _check_tensors(q, k, v, options)  # to name a tensor that could not be exported
         raise
 
 
-def attend_directly(
+def _attend_directly(
     q: Tensor, k: Tensor, v: Tensor, options: Options, order: str, return_lse: bool = False
 ) -> Any:
     """Do what the operator does, where `may_bypass` allows it, in a fraction of the time."""

@@ -11,6 +11,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .. import _core
 from . import _structure
+from ._bypass import SCALAR_TYPES
 
 #: The options that are set, under the names that the extension knows, with tensors for arrays.
 Options = dict[str, Any]
@@ -19,6 +20,8 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 #: The options that have gradients. They follow q, k and v in every list of gradients.
 LEARNED = ("bias", "sinks", "by_column")
+
+_RARE = _structure.NAMES | {"threads", "seed"}
 
 # The `order` of a result in memory is "contiguous"; "tokens_first", where a (B, H, L, Dv) result
 # lies as (B, L, H, Dv); or one of the drop-in's two, which also say whose habits to follow.
@@ -64,7 +67,7 @@ def new_result(
     if order == "tokens_first" and len(shape) == 4:
         _, H, L, Dv = shape
         return q.new_empty_strided(shape, (L * H * Dv, Dv, H * Dv, 1), dtype=dtype)
-    return q.new_empty(shape, dtype=dtype)
+    return q.new_empty(size=shape, dtype=dtype)  # by keyword, it is parsed in half the time
 
 
 def _broadcast_result(
@@ -83,7 +86,7 @@ def _broadcast_result(
 
 def new_sums(out: Tensor, *tail: int) -> Tensor:
     """Allocate `tail` numbers for each row of `out`, in the type in which the kernels add."""
-    return out.new_empty((*out.shape[:-1], *tail), dtype=sums_type(out.dtype))
+    return out.new_empty(size=(*out.shape[:-1], *tail), dtype=sums_type(out.dtype))
 
 
 def forward(
@@ -150,16 +153,20 @@ def backward(
 
 def _lend(options: Options, k: Tensor) -> Options:
     # PyTorch's workers still spin after the last matrix product, so the tasks are given to them.
-    workers = torch.get_num_threads()
-    lent: Options = {"openmp": True, "threads": workers}
+    lent: Options = {"openmp": True, "threads": torch.get_num_threads()}
     if not options:
         return lent
     for name, value in options.items():
-        lent[name] = to_dlpack(value) if isinstance(value, Tensor) else value
-    if lent["threads"] > workers:
+        lent[name] = value if type(value) in SCALAR_TYPES else _lend_one(value)
+    if _RARE.isdisjoint(options):
+        return lent
+    if lent["threads"] > torch.get_num_threads():
         lent["openmp"] = False  # OpenMP ends the process if it cannot start a thread
     if isinstance(options.get("seed"), Tensor):
         lent["seed"] = options["seed"].item() % 2**64
-    if not _structure.NAMES.isdisjoint(options):
-        _structure.put_together(lent, options, k)
+    _structure.put_together(lent, options, k)
     return lent
+
+
+def _lend_one(value: Any) -> Any:
+    return to_dlpack(value) if isinstance(value, Tensor) else value

@@ -18,11 +18,19 @@ from torch.jit._builtins import _register_builtin
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
 
-from ._bypass import PLAIN_TYPES, is_exporting_onnx, is_only_mapped, is_transformed
+from .._core import MOST_FEATURES
+from ._bypass import (
+    PLAIN_TYPES,
+    is_exporting_onnx,
+    is_only_mapped,
+    is_transformed,
+)
 from ._dispatch import attend, autocast
 from ._kernel import FLOATS, FUSED, UNFUSED, Options
+from ._quick import attend_quickly
 
 _NUMBERS = (float, int)
+_MOST_AXES = 35  # the extension's 32 batch axes, and three more
 _SWAP = threading.RLock()
 
 
@@ -127,26 +135,30 @@ def serve(
         and type(dropout) in _NUMBERS
         and 0 <= dropout < 1
         and (scale is None or (type(scale) in _NUMBERS and abs(scale) < math.inf))
-        # Whoever picks PyTorch's plain backend wants its arithmetic.
-        and torch._C._get_flash_sdp_enabled()
     ):
         return None
     options: Options = {"causal": True, "q_offset": 0} if is_causal else {}
     if scale is not None:
         options["scale"] = float(scale)
-    if dropout:
-        options["dropout"] = dropout
     if precision:
         options["precision"] = precision
+    if dropout:
+        options["dropout"] = dropout
+    elif (result := attend_quickly(q, k, v, mask, options, grouped)) is not None:
+        return result
 
     tensors = [q, k, v] if mask is None else [q, k, v, mask]
-    if not _are_dense_on_cpu(tensors) or is_exporting_onnx():
+    # Whoever picks PyTorch's plain backend wants its arithmetic.
+    if (
+        not (_are_dense_on_cpu(tensors) and torch._C._get_flash_sdp_enabled())
+        or is_exporting_onnx()
+    ):
         return None
     if is_transformed() and not is_only_mapped():
         return None
     if torch.is_autocast_enabled("cpu"):
         tensors = [autocast(x) for x in tensors]
-    return _serve(options, grouped, *tensors)  # type: ignore[no-any-return]
+    return _serve(options, grouped, *tensors)
 
 
 def _are_dense_on_cpu(tensors: list[Tensor]) -> bool:
@@ -157,14 +169,19 @@ def _are_dense_on_cpu(tensors: list[Tensor]) -> bool:
 
 
 def _serve(
-    options: Options, grouped: bool, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
-) -> Any:
-    """Return the result, or None to leave the call to PyTorch."""
+    options: Options,
+    grouped: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+) -> Tensor | None:
     dtype = q.dtype
-    if not (dtype == k.dtype == v.dtype and dtype in FLOATS):
+    if not (dtype is k.dtype is v.dtype and dtype in FLOATS):
         return None
     q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
-    if 0 in q_shape + k_shape + v_shape:
+    scores = _scores(q_shape, k_shape, v_shape, grouped)
+    if scores is None:
         return None
     # PyTorch has a fused kernel for these calls. Its result lies in memory as q does, and only it
     # takes a mask beside is_causal. The others get a contiguous result.
@@ -172,28 +189,26 @@ def _serve(
         len(q_shape) == len(k_shape) == 4
         and k_shape == v_shape
         and q_shape[0] == k_shape[0]
-        and q_shape[3] == k_shape[3]
-        and (q_shape[1] % k_shape[1] == 0 if grouped else q_shape[1] == k_shape[1])
+        and (grouped or q_shape[1] == k_shape[1])
     )
-    scores = q_shape[:3] + k_shape[2:3] if fused else _scores(q_shape, k_shape, v_shape, grouped)
-    if scores is None:
-        return None
     if not fused:
         q, k, v = _share_heads(q, k, v)
     fused = fused and "dropout" not in options and q.stride(3) == k.stride(3) == v.stride(3) == 1
 
     if mask is not None:
+        shape, kind = mask.shape, mask.dtype
+        rank = len(shape)
         if (
-            mask.dtype not in (torch.bool, torch.float32, dtype)
-            or _broadcast(mask.shape, scores) != scores
-            or (mask.ndim < 2 and len(q_shape) == 4)
+            kind not in (torch.bool, torch.float32, dtype)
+            or _broadcast(shape, scores) != scores
+            or (rank < 2 and len(q_shape) == 4)
         ):
             return None
-        fused = fused and mask.ndim != 3 and not mask.requires_grad
+        fused = fused and rank != 3 and not mask.requires_grad
         if "causal" in options and not fused:
             return None
-        options["mask" if mask.dtype == torch.bool else "bias"] = mask
-    return attend(q, k, v, options, FUSED if fused else UNFUSED)
+        options["mask" if kind is torch.bool else "bias"] = mask
+    return attend(q, k, v, options, FUSED if fused else UNFUSED)  # type: ignore[no-any-return]
 
 
 def _scores(
@@ -201,6 +216,12 @@ def _scores(
 ) -> tuple[int, ...] | None:
     """Return the shape of the scores, or None unless the three shapes fit together."""
     if min(len(q), len(k), len(v)) < (3 if grouped else 2) or q[-1] != k[-1] or k[-2] != v[-2]:
+        return None
+    if (
+        0 in q + k + v
+        or max(q[-1], v[-1]) > MOST_FEATURES
+        or max(len(q), len(k), len(v)) > _MOST_AXES
+    ):
         return None
     if grouped:
         if q[-3] % k[-3] or q[-3] % v[-3] or _broadcast(k[-3:-2], v[-3:-2]) is None:

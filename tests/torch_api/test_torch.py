@@ -35,6 +35,7 @@ OPTIONS = {
     "alibi": lambda: {"alibi_slopes": [0.1, 0.2, 0.3, 0.4], "q_offset": torch.tensor([3, 1])},
     "sinks": lambda: {"sinks": randn(H)},
     "dropout": lambda: {"dropout": 0.3, "seed": 2**64 - 3},
+    "what the core takes": lambda: {"causal": 1, "window": (2**70, 0), "scale": np.array(0.5)},
     "numpy scalars": lambda: {"causal": np.True_, "q_offset": np.int32(1), "scale": np.float32(2)},
 }
 
@@ -243,6 +244,24 @@ def test_threads_follow_pytorch(count, given, used):
     assert [call["threads"] for call in forward + backward] == [used] * 3
 
 
+@pytest.mark.parametrize(("given", "on_openmp"), [(None, True), (2, True), (64, False)])
+def test_openmp_is_never_asked_for_more_threads_than_pytorch_has(given, on_openmp):
+    with torch_threads(2), kernel_calls() as calls:
+        attention(*qkv(), threads=given)
+    assert calls[0]["openmp"] is on_openmp
+
+
+@pytest.mark.parametrize("precision", ["high", "low"])
+def test_precision_applies_only_without_gradients(precision, grad):
+    q, k, v = randn(3, 2, 512, 64, grad=grad)
+    arrays = [x.detach().numpy() for x in (q, k, v)]
+    wanted = fastattn.attention(*arrays, precision="highest" if grad else precision)
+    assert np.array_equal(attention(q, k, v, precision=precision).detach(), wanted)
+    with torch.no_grad(), kernel_calls() as calls:
+        attention_varlen(q, k, v, [0, 2], precision=precision)
+    assert calls[0]["precision"] == precision
+
+
 def test_bits_on_pytorch_threads_are_those_of_the_pool():
     q, k, v = randn(3, 4, 300, 32)
     alone = fastattn.attention(q.numpy(), k.numpy(), v.numpy(), causal=True, threads=1)
@@ -298,6 +317,9 @@ def test_a_forked_child_does_not_wait_for_pytorchs_threads():
         ("dropout", None),
         ("seed", -1),
         ("layout", "BHLD"),
+        ("precision", "medium"),
+        ("precision", None),
+        ("return_lse", "yes"),
         ("threads", 0),
     ],
     ids=lambda x: x if isinstance(x, str) else "",

@@ -62,7 +62,10 @@ def three_calls(q, k, v):
 def test_opcheck(order):
     options = {"causal": True, "window": (2, 0), "dropout": 0.1, "seed": torch.tensor(1)}
     options |= {"bias": randn(5, 5, grad=True), "sinks": randn(4, grad=True)}
-    arguments = (*(x.detach().requires_grad_() for x in qkv()), *_schema.flatten(options, order, "inference"))
+    arguments = (
+        *(x.detach().requires_grad_() for x in qkv()),
+        *_schema.flatten(options, order, "inference"),
+    )
     results = torch.library.opcheck(torch.ops.fastattn.attention.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 

@@ -160,6 +160,39 @@ def test_causal_bias(variant, patched, monkeypatch):
     assert_close(ours(q, k, v, mask), wanted)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_jagged_tensors_while_it_is_in_the_place_of_pytorchs(monkeypatch):
+    parts = [randn(length, 2, 8) for length in (3, 5)]
+    x = torch.nested.nested_tensor(parts, layout=torch.jagged).transpose(1, 2)
+    wanted = theirs(x, x, x)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", ours)
+    assert_close(ours(x, x, x).values(), wanted.values())
+    assert torch.nn.functional.scaled_dot_product_attention is ours
+
+
+@pytest.mark.parametrize("looked_up", ["on import", "in the call"])
+def test_a_subclass_finds_the_function_that_it_knows(looked_up, monkeypatch):
+    class Knows(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            now = torch.nn.functional.scaled_dot_product_attention
+            return function is (theirs if looked_up == "on import" else now)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", ours)
+    q = randn(1, 2, 5, 8)
+    assert ours(q, q, q, q.as_subclass(Knows)) is True
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tensors_that_the_extension_cannot_read():
+    q, k, v = randn(3, 1, 2, 5, 8)
+    assert not compare(q, k.to_sparse(), v)
+    assert not compare(q, k, v, torch.ones(5, 5).to_sparse())
+    assert compare(q, torch.complex(k, k).conj().imag, v)
+    assert compare(*randn(3, *[1] * 34, 2, 2)) is False
+    assert compare(*(randn(3, 1, 1, 1, 1).expand(-1, -1, -1, -1, 2**20 + 1) / 1e3)) is not None
+
+
 def test_in_the_place_of_pytorchs(monkeypatch):
     layer, x = torch.nn.MultiheadAttention(16, 2), randn(5, 3, 16)
     wanted = layer(x, x, x, need_weights=False)[0]
