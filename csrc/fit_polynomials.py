@@ -1,4 +1,4 @@
-"""Print the coefficients in kernel/functions.h, each set with its worst relative error."""
+"""Print the coefficients of the kernels' polynomials, each set with its worst relative error."""
 
 from __future__ import annotations
 
@@ -21,7 +21,9 @@ def solve(rows: list[list[Decimal]]) -> list[Decimal]:
     return [row[-1] / row[i] for i, row in enumerate(rows)]
 
 
-def fit(name: str, f: Function, weight: Function, span: tuple[float, float], terms: int) -> None:
+def fit(
+    name: str, f: Function, weight: Function, span: tuple[float, float], terms: int
+) -> list[Decimal]:
     """Minimise the largest weighted error, by Lawson's reweighted least squares."""
     middle, half = sum(span) / 2, (span[1] - span[0]) / 2
     xs = [Decimal(middle + half * math.cos(math.pi * (i + 0.5) / 200)) for i in range(200)]
@@ -38,6 +40,24 @@ def fit(name: str, f: Function, weight: Function, span: tuple[float, float], ter
         emphasis = [e * error / max(errors) for e, error in zip(emphasis, errors, strict=True)]
     digits = 9 if terms < 10 else 17
     print(f"{name}, within {max(errors):.1e}:", ", ".join(f"{float(c):.{digits}g}" for c in found))
+    return found
+
+
+def recentre(terms: list[Decimal]) -> None:
+    """Print a polynomial over its highest term, about the centre at which the next one is 0."""
+    degree = len(terms) - 1
+    centre = -terms[-2] / terms[-1] / degree
+    moved = [
+        sum(c * math.comb(n, k) * centre ** (n - k) for n, c in enumerate(terms) if n >= k)
+        for k in range(degree - 1)
+    ]
+    listed = ", ".join(f"{float(c / terms[-1]):.9g}" for c in moved)
+    print(f"  centre {centre:.9g}, gain {1 / terms[-1]:.9g}: {listed}")
+
+
+def bend(x: Decimal) -> Decimal:
+    """Return 2^f over the straight line 1 + f, at f = 2x."""
+    return (2 * x * LN2).exp() / (1 + 2 * x)
 
 
 def slope(f: Decimal) -> Decimal:
@@ -55,3 +75,5 @@ if __name__ == "__main__":
     for count in (6, 11):
         fit("expm1", slope, lambda f: 1 / slope(f), (-0.5, 0.5), count)
     fit("normal tail", tail, lambda t: 1 / tail(t), (1 / (1 + 14 / 4), 1), 9)
+    for count in (3, 5):
+        recentre(fit("bend", bend, lambda x: 1 / bend(x), (0, 0.5), count))

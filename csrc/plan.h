@@ -9,6 +9,7 @@
 #define FASTATTN_PLAN_H
 
 #include "kernel_table.h"
+#include "products.h"
 #include "sequence.h"
 
 // The few-query kernel's limits. Its keys lie across the lanes of a score tile.
@@ -57,6 +58,7 @@ struct fa_plan {
     fa_array summaries[2];
 
     // Forward.
+    fa_product_choice products;
     bool chunked;  // some piece has more than one chunk
     char *records;
     size_t record_bytes;

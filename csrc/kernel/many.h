@@ -3,119 +3,71 @@
 #ifndef FASTATTN_KERNEL_MANY_H
 #define FASTATTN_KERNEL_MANY_H
 
-#include "pairs.h"
-#include "state.h"
+#include "rounded_tile.h"
+
+INLINE bool rounds(const workspace *w) { return !FA_DOUBLE && w->products.rounds; }
 
 static void start_many(workspace *w) {
     const fa_problem *p = w->problem;
+    packer *pack_queries = w->products.exact->pack_queries;
+    matrix q = queries_of(&p->q, &w->now->sequence, p->features);
+    real scale = scales_after(w) ? 1 : early_scale(p);
     for (int first = 0; first < w->row_count; first += PANEL_ROWS) {
         int count = (int)fa_min(PANEL_ROWS, w->row_count - first);
         ptrdiff_t offsets[PANEL_ROWS];
         find_rows(offsets, &p->q, w->rows + first, count);
-        matrix q = queries_of(&p->q, &w->now->sequence, p->features);
-        if (HAS_PAIRS && w->products.pairs) q = as_words(q, offsets, padded(count), w->keys);
-        real *panel = w->queries + first / PANEL_ROWS * panel_size(p->features);
-        pack_transposed(panel, PANEL_ROWS, &q, offsets, count,
-                        w->products.pairs ? 1 : early_scale(p));
+        real *panel = panel_queries(w, first / PANEL_ROWS);
+        pack_transposed(panel, PANEL_ROWS, &q, offsets, count, scale);
+        operand in_place;
+        if (pack_queries) pack_queries(&in_place, by_rows(panel, PANEL_ROWS), count, q.columns);
     }
+    w->products.rounds = false;
+    if (!FA_DOUBLE && w->products.widths) start_rounding(w);
 }
-
-// Turns a panel's scores into weights, and finds the decay of what came before them.
-OUTLINE void weigh_panel(const tile *t, real *row_max, real *row_sum, real *decay) {
-    for (int r = 0; r < t->row_count; r += LANES) {
-        vec max = largest(t->scores + r, PANEL_ROWS, t->keys, load(row_max + r));
-        store(decay + r, exp_neg(load(row_max + r) - max)), store(row_max + r, max);
-        vec sum = exponentiate(t->scores + r, PANEL_ROWS, t->keys, max);
-        store(row_sum + r, fmadd(load(row_sum + r), load(decay + r), sum));
-    }
-}
-
-OUTLINE void multiply_values(const product *p, wish_list *wishes) {
-    multiply_values_as(false, PANEL_ROWS, *p, wishes);
-}
-
-// A tile's keys and values, ready for the products.
-typedef struct {
-    int64_t first;
-    const real *keys;
-    ptrdiff_t key_stride;
-    int depth;
-    packed values;
-    bool non_finite;
-} operands;
 
 // Keys are used in place if they can be. Rows that lie far apart may share a few cache sets, so
 // those are packed too, once enough panels use them.
-static operands load_operands(workspace *w, int64_t first, int count) {
+static packed keys_for_panels(workspace *w, int64_t first, int count) {
     const source *from = &w->now->source;
+    const ptrdiff_t size = sizeof(real);
     int features = (int)w->problem->features;
-    int value_features = (int)w->problem->value_features;
-    operands o = {first, w->keys, padded(features), features, by_blocks(w->values, TILE_KEYS),
-                  false};
-    ptrdiff_t size = sizeof(real);
     matrix k;
-    bool in_place = keys_in_place(&k, from, first, count);
-    if (HAS_PAIRS && w->products.pairs) {
-        k = as_words(k, NULL, count, w->keys);
-        o.key_stride = padded(k.columns);
-        o.depth = k.columns;
-    }
-    bool usable = in_place && k.type == REAL_TYPE && k.column == size && k.row % size == 0 &&
-                  (uintptr_t)k.data % size == 0;
-    if (usable && (k.row == k.columns * size || w->row_count <= 2 * PANEL_ROWS)) {
-        o.keys = (const real *)k.data;
-        o.key_stride = k.row / size;
-    } else if (in_place) {
-        pack(by_rows(w->keys, o.key_stride), &k, NULL, count);
-    } else {
-        pack_keys(by_rows(w->keys, o.key_stride), from, first, count);
-    }
-    pack_values(o.values, from, first, count);
-    o.non_finite = w->careful && keep_finite(o.values, count, value_features, 1);
-    if (HAS_PAIRS && w->products.pairs) pair_rows(o.values, count, value_features);
-    return o;
+    bool usable = keys_in_place(&k, from, first, count) && k.type == REAL_TYPE &&
+                  k.column == size && k.row % size == 0 && (uintptr_t)k.data % size == 0;
+    if (rounds(w) && features % LANES) usable = false;  // rounding reads whole vectors
+    if (usable && (k.row == features * size || w->row_count <= 2 * PANEL_ROWS))
+        return by_rows((real *)k.data, k.row / size);
+    packed keys = by_rows(w->keys, padded(features));
+    pack_keys(keys, from, first, count);
+    return keys;
 }
 
-static void absorb_tile(workspace *w, state s, int panel, const tile *t, const operands *o) {
-    const fa_problem *p = w->problem;
-    int skipped = (int)(t->first_key - o->first), first_row = panel * PANEL_ROWS;
-    product scores = {.a = o->keys + skipped * o->key_stride,
-                      .a_row = o->key_stride,
-                      .b = (const char *)(w->queries + panel * panel_size(p->features)),
-                      .c = t->scores,
-                      .c_row = PANEL_ROWS,
-                      .rows = t->keys,
-                      .vectors = padded(t->row_count) / LANES,
-                      .depth = o->depth};
-    if (HAS_PAIRS && w->products.pairs)
-        multiply_score_pairs(&scores, *t, early_scale(p), &w->wishes);
-    else
-        multiply_scores(&scores, &w->wishes);
-    adjust_scores(t);
-    if (o->non_finite) remember_scores(t);
-
-    real decay[PANEL_ROWS];
-    weigh_panel(t, s.max + first_row, s.sum + first_row, decay);
-    if (p->dropout) drop(t, t->scores);
-
-    product values = {.a = t->scores,
-                      .c = s.out + (ptrdiff_t)first_row * w->out_stride,
-                      .c_row = w->out_stride,
-                      .rows = t->row_count,
-                      .depth = t->keys,
-                      .add = w->started[panel],
-                      .decay = decay};
-    if (HAS_PAIRS && w->products.pairs) {
-        pair_rows(by_rows(t->scores, PANEL_ROWS), t->keys, t->row_count);
-        values = with_blocks(values, o->values, skipped / 2, w->out_stride);
-        values.depth = (t->keys + 1) / 2;
-        multiply_value_pairs(&values, &w->wishes);
-    } else {
-        values = with_blocks(values, o->values, skipped, w->out_stride);
-        multiply_values(&values, &w->wishes);
+// For careful mode. Integers must refuse a block that was not finite, as they would without it.
+static bool keep_values_finite(workspace *w, const tokens *o, int count) {
+    bool found = false;
+    for (int64_t key = o->first, stop; key < o->first + count; key = stop) {
+        stop = fa_min(o->first + count, fa_round_up(key + 1, BLOCK_KEYS));
+        packed block = from_key(o->values, key - o->first);
+        if (!keep_finite(block, (int)(stop - key), (int)w->problem->value_features, 1)) continue;
+        found = true;
+        if (rounds(w)) w->products.values[block_number(key)].stage = REFUSED;
     }
-    w->started[panel] = true;
-    if (o->non_finite) add_non_finite(w, t, values.c);
+    return found;
+}
+
+static void load_tokens(tokens *o, workspace *w, int64_t first, int count) {
+    const fa_problem *p = w->problem;
+    const fa_products *products = w->products.exact;
+    o->first = first;
+    o->keys = keys_for_panels(w, first, count);
+    o->values = by_blocks(w->values, TILE_KEYS);
+    pack_values(o->values, &w->now->source, first, count);
+    if (rounds(w)) forget_blocks(&w->products);
+    o->non_finite = w->careful && keep_values_finite(w, o, count);
+    operand in_place;
+    if (products->pack_keys) products->pack_keys(&in_place, o->keys, count, (int)p->features);
+    if (products->pack_values)
+        products->pack_values(&in_place, o->values, count, (int)p->value_features);
 }
 
 static void wish_for_keys(wish_list *wishes, const assignment *a, int64_t first, int64_t end) {
@@ -142,7 +94,10 @@ static void wish_for_next_piece(workspace *w) {
 
 // The bias of the panel that follows, or of the first panel in the next tile.
 static void wish_for_bias(workspace *w, int row, int64_t key, int64_t end) {
-    if (row >= w->row_count) row = 0, key += TILE_KEYS;
+    if (row >= w->row_count) {
+        row = 0;
+        key += TILE_KEYS;
+    }
     const assignment *a = w->now;
     if (key < end && w->problem->bias.row)
         wish_for_rows(&w->wishes, &w->problem->bias, &a->sequence, a->task.kv_head,
@@ -164,23 +119,30 @@ static void attend_many(workspace *w, state s, int64_t first, int64_t end) {
     while (advance(&path) && !fa_cancelled(w->worker)) {
         int64_t key = path.first;
         int64_t stop = path.end;
-        w->wishes.count = lasting = (int)fa_min(lasting, w->wishes.count);
+        lasting = (int)fa_min(lasting, w->wishes.count);
+        w->wishes.count = lasting;
         if (!looked_ahead && end - key <= 4 * TILE_KEYS) {
             wish_for_next_piece(w);
-            looked_ahead = true, lasting = w->wishes.count;
+            looked_ahead = true;
+            lasting = w->wishes.count;
         }
         wish_for_keys(&w->wishes, w->now, next_key(&path), end);
         if (w->wishes.count)
             set_hurry(&w->wishes, lasting, fa_blocks(end - key, TILE_KEYS),
                       micro_kernels(w, stop - key));
-        operands o = {0};
+        tokens o;
+        o.keys.data = NULL;
         for (int row = 0, panel = 0; row < w->row_count; row += PANEL_ROWS, panel++) {
             tile t = tile_of(w, row, (int)fa_min(PANEL_ROWS, w->row_count - row), &w->bands[panel]);
-            t.rows_across = true, t.stride = PANEL_ROWS;
+            t.rows_across = true;
+            t.stride = PANEL_ROWS;
             if (!open_tile(&t, key, stop)) continue;
-            if (!o.keys) o = load_operands(w, key, (int)(stop - key));
+            if (!o.keys.data) load_tokens(&o, w, key, (int)(stop - key));
             if (w->problem->bias.data) wish_for_bias(w, row + PANEL_ROWS, key, end);
-            absorb_tile(w, s, panel, &t, &o);
+            if (rounds(w))
+                absorb_rounded_tile(w, panel_state(w, s, panel), panel, &t, &o);
+            else
+                absorb_tile(w, panel_state(w, s, panel), panel, &t, &o);
         }
     }
 }

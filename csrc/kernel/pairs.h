@@ -1,25 +1,9 @@
-// Products in bfloat16 pairs, for a target whose vector layer has fmadd_pairs and make_pairs.
-// A row of bfloat16 is then read as half as many 32-bit words, which only the product looks into.
+// Products in bfloat16 pairs, for a vector layer that has fmadd_pairs and make_pairs. Queries, keys
+// and values were bfloat16, so only the weights are rounded. Each operand is packed where it lies.
 #ifndef FASTATTN_KERNEL_PAIRS_H
 #define FASTATTN_KERNEL_PAIRS_H
 
-#include "product.h"
-#include "scores.h"
-
-// Rows whose elements lie apart are first gathered in `scratch`, and any `offsets` follow them.
-static matrix as_words(matrix m, ptrdiff_t *offsets, int rows, void *scratch) {
-    if (m.column != 2) {
-        char *to = scratch;
-        for (int r = 0; r < rows; r++) {
-            const char *line = m.data + (offsets ? offsets[r] : r * m.row);
-            if (offsets) offsets[r] = to - (char *)scratch;
-            for (int c = 0; c < m.columns; c++, to += 2) memcpy(to, line + c * m.column, 2);
-        }
-        m.data = scratch, m.row = 2 * m.columns;
-    }
-    m.type = FA_FLOAT32, m.column = 4, m.columns /= 2;
-    return m;
-}
+#include "product_table.h"
 
 // Joins rows 2i and 2i + 1 into row i. An odd last row is joined with zeros.
 static void pair_rows(packed m, int rows, int columns) {
@@ -32,14 +16,51 @@ static void pair_rows(packed m, int rows, int columns) {
     }
 }
 
-// The scale comes after the product, since scaled queries would no longer be bfloat16.
-OUTLINE void multiply_score_pairs(const product *p, tile t, real scale, wish_list *wishes) {
-    multiply_scores_as(true, *p, wishes);
-    multiply_tile(t, t.scores, scale);
+static bool pair_queries(operand *to, packed from, int count, int features) {
+    pair_rows(from, features, count);
+    to->words = from;
+    return true;
 }
 
-OUTLINE void multiply_value_pairs(const product *p, wish_list *wishes) {
-    multiply_values_as(true, PANEL_ROWS, *p, wishes);
+static bool pair_keys(operand *to, packed from, int count, int features) {
+    FA_ASSERT(features % 2 == 0 && from.row >= padded(features));
+    for (real *key = from.data; key < from.data + count * from.row; key += from.row) {
+        for (int c = 0; c < features; c += LANES) {
+            halves narrow = __builtin_convertvector(load_words(key + c) >> 16, halves);
+            memcpy(key + c / 2, &narrow, sizeof narrow);
+        }
+    }
+    to->words = from;
+    return true;
 }
+
+static bool pair_values(operand *to, packed from, int count, int features) {
+    pair_rows(from, count, features);
+    to->words = from;
+    return true;
+}
+
+static void multiply_score_pairs(const product *given, wish_list *wishes) {
+    product p = *given;
+    p.depth /= 2;
+    multiply_scores_as(BFLOAT16_PAIRS, p, wishes);
+}
+
+// Overwrites the weights with their pairs.
+static void multiply_value_pairs(const product *given, wish_list *wishes) {
+    product p = *given;
+    pair_rows(by_rows((real *)p.a, PANEL_ROWS), p.depth, p.rows);
+    p.depth = (p.depth + 1) / 2;
+    multiply_values_as(BFLOAT16_PAIRS, PANEL_ROWS, p, wishes);
+}
+
+const fa_products PRODUCTS = {
+    .numbers = 2,
+    .pack_queries = pair_queries,
+    .pack_keys = pair_keys,
+    .pack_values = pair_values,
+    .multiply_scores = multiply_score_pairs,
+    .multiply_values = multiply_value_pairs,
+};
 
 #endif

@@ -5,6 +5,21 @@
 #include "loader.h"
 #include "prefetch.h"
 
+// What a lane of a product's operands holds. The last three are 32-bit words of several numbers.
+typedef enum { REALS, BFLOAT16_PAIRS, INT16_PAIRS, INT8_QUADS } word_kind;
+
+// What turns integer sums into real numbers. A step is what an integer of 1 stands for.
+//
+//   scores   c[r][lanes]  = (starts[lanes] + sum) * steps[r]
+//   values   c[r][lanes] += sum * steps[lanes] * factors[r] + means[lanes] * totals[r]
+//
+// With short sums, each of `steps` is a pair of equal int16: the multiplication that widens the
+// sums then scales them too.
+typedef struct {
+    bool of_values;
+    const real *starts, *steps, *means, *factors, *totals;
+} scaling;
+
 // c[r][lanes] = sum over i of a[r][i] * b[i][lanes]. The sum starts from zero and then joins c, so
 // rounding errors do not grow with everything that c already holds.
 typedef struct {
@@ -17,17 +32,28 @@ typedef struct {
     int rows, vectors, depth;
     bool add;           // to c; otherwise c is overwritten
     const real *decay;  // NULL, or for each row a factor for the c that is added to
+    scaling scaling;    // for integers
+    int column;         // where c starts in the lanes of `scaling`
 } product;
 
 // The constants that a micro-kernel is compiled for.
 typedef struct {
     int rows, vectors;
     fa_type b_type;
-    bool pairs;  // each lane of a and b holds two bfloat16 numbers
+    word_kind kind;
 } form;
 
 enum { MOST_BLOCK_ROWS = 8, MOST_BLOCK_VECTORS = 8, UNROLL_DEPTH = 2 };
 typedef vec block_sums[MOST_BLOCK_ROWS][MOST_BLOCK_VECTORS];
+
+INLINE bool is_integer(word_kind kind) { return kind == INT16_PAIRS || kind == INT8_QUADS; }
+
+// The one instruction in which the kinds differ. Integer sums lie in a vec as they are.
+INLINE vec add_products(word_kind kind, vec a, vec b, vec sum) {
+    if (kind == INT8_QUADS) return (vec)dot_int8_short((words)a, (words)b, (signed_words)sum);
+    if (kind == INT16_PAIRS) return (vec)dot_int16((words)a, (words)b, (signed_words)sum);
+    return kind == BFLOAT16_PAIRS ? fmadd_pairs(a, b, sum) : accumulate(a, b, sum);
+}
 
 INLINE void multiply_step(form f, block_sums sums, const real *const *a, ptrdiff_t at,
                           const char *b) {
@@ -35,19 +61,66 @@ INLINE void multiply_step(form f, block_sums sums, const real *const *a, ptrdiff
     UNROLLED(v, f.vectors) column[v] = load_as(f.b_type, b + v * LANES * fa_type_size(f.b_type));
     UNROLLED(r, f.rows) {
         vec x = splat(a[r][at]);
-        UNROLLED(v, f.vectors)
-            sums[r][v] = f.pairs ? fmadd_pairs(x, column[v], sums[r][v])
-                                 : accumulate(x, column[v], sums[r][v]);
+        UNROLLED(v, f.vectors) sums[r][v] = add_products(f.kind, x, column[v], sums[r][v]);
+    }
+}
+
+INLINE void store_real_sums(form f, product p, int row, block_sums sums) {
+    real *c = p.c + row * p.c_row;
+    if (p.add) {
+        UNROLLED(r, f.rows) {
+            vec decay = splat(p.decay ? p.decay[row + r] : 1);
+            UNROLLED(v, f.vectors) {
+                real *at = c + r * p.c_row + v * LANES;
+                store(at, p.decay ? fmadd(load(at), decay, sums[r][v]) : load(at) + sums[r][v]);
+            }
+        }
+    } else {
+        UNROLLED(r, f.rows)
+            UNROLLED(v, f.vectors) store(c + r * p.c_row + v * LANES, sums[r][v]);
+    }
+}
+
+INLINE vec scale_sums(word_kind kind, vec sums, vec steps) {
+    if (kind == INT8_QUADS && SHORT_SUMS)
+        return (vec)to_floats(multiply_int16((words)sums, (words)steps));
+    return (vec)to_floats((signed_words)sums) * steps;
+}
+
+INLINE void store_integer_scores(form f, product p, int row, block_sums sums) {
+    UNROLLED(r, f.rows) {
+        vec step = splat(p.scaling.steps[row + r]);
+        UNROLLED(v, f.vectors) sums[r][v] = scale_sums(f.kind, sums[r][v], step);
+    }
+    store_real_sums(f, p, row, sums);
+}
+
+INLINE void store_integer_values(form f, product p, int row, block_sums sums) {
+    UNROLLED(v, f.vectors) {
+        vec steps = load(p.scaling.steps + p.column + v * LANES);
+        UNROLLED(r, f.rows) sums[r][v] = scale_sums(f.kind, sums[r][v], steps);
+    }
+    UNROLLED(r, f.rows) {
+        vec factor = splat(p.scaling.factors[row + r]);
+        vec total = splat(p.scaling.totals[row + r]);
+        UNROLLED(v, f.vectors) {
+            real *at = p.c + (row + r) * p.c_row + v * LANES;
+            vec mean = load(p.scaling.means + p.column + v * LANES);
+            store(at, fmadd(mean, total, fmadd(sums[r][v], factor, load(at))));
+        }
     }
 }
 
 // Computes f.rows by f.vectors of the product, from `row` on. `pace` may be NULL.
 INLINE void multiply_block(form f, product p, int row, pacer *pace) {
     block_sums sums;
-    UNROLLED(r, f.rows)
-        UNROLLED(v, f.vectors) sums[r][v] = splat(0);
-    const real *a[MOST_BLOCK_ROWS];
+    bool has_starts = f.kind == INT8_QUADS && UNSIGNED_BYTES && !p.scaling.of_values;
+    UNROLLED(v, f.vectors) {
+        vec start = has_starts ? load(p.scaling.starts + p.column + v * LANES) : splat(0);
+        UNROLLED(r, f.rows) sums[r][v] = start;
+    }
 
+    const real *a[MOST_BLOCK_ROWS];
     UNROLLED(r, f.rows) a[r] = p.a + (row + r) * p.a_row;
     const char *b = p.b;
     const int unroll = pace ? 2 * UNROLL_DEPTH : UNROLL_DEPTH;
@@ -66,23 +139,17 @@ INLINE void multiply_block(form f, product p, int row, pacer *pace) {
     }
     for (int i = 0; i < left; i++) multiply_step(f, sums, a, i * p.a_step, b + i * p.b_step);
 
-    real *c = p.c + row * p.c_row;
-    if (p.add) {
-        UNROLLED(r, f.rows) {
-            vec decay = splat(p.decay ? p.decay[row + r] : 1);
-            UNROLLED(v, f.vectors) {
-                real *at = c + r * p.c_row + v * LANES;
-                store(at, p.decay ? fmadd(load(at), decay, sums[r][v]) : load(at) + sums[r][v]);
-            }
-        }
-    } else {
-        UNROLLED(r, f.rows)
-            UNROLLED(v, f.vectors) store(c + r * p.c_row + v * LANES, sums[r][v]);
-    }
+    if (!is_integer(f.kind))
+        store_real_sums(f, p, row, sums);
+    else if (p.scaling.of_values)
+        store_integer_values(f, p, row, sums);
+    else
+        store_integer_scores(f, p, row, sums);
 }
 
 INLINE form resized(form f, int rows, int vectors) {
-    f.rows = rows, f.vectors = vectors;
+    f.rows = rows;
+    f.vectors = vectors;
     return f;
 }
 
@@ -102,9 +169,12 @@ INLINE void multiply_column(form f, product p, wish_list *wishes) {
 
 // A narrow last column takes more rows at once, to keep enough sums in flight.
 INLINE void multiply(form f, product p, wish_list *wishes) {
-    for (; p.vectors >= f.vectors;
-         p.vectors -= f.vectors, p.b += p.b_block, p.c += f.vectors * LANES)
+    for (; p.vectors >= f.vectors; p.vectors -= f.vectors) {
         multiply_column(f, p, wishes);
+        p.b += p.b_block;
+        p.c += f.vectors * LANES;
+        p.column += f.vectors * LANES;
+    }
     UNROLLED(i, f.vectors - 1) {
         int rows = f.rows * f.vectors / (i + 1);
         if (rows > MOST_BLOCK_ROWS) rows = MOST_BLOCK_ROWS;
@@ -118,32 +188,44 @@ enum { PANEL_ROWS = SCORE_VECTORS * LANES, DOT_RUN = 128 };
 INLINE ptrdiff_t panel_size(int64_t features) { return (ptrdiff_t)padded(features) * PANEL_ROWS; }
 
 // Long dot products are summed in runs, which bounds their rounding error.
-INLINE void multiply_scores_as(bool pairs, product p, wish_list *wishes) {
-    p.a_step = 1, p.b_step = PANEL_ROWS * sizeof(real), p.decay = NULL;
+INLINE void multiply_scores_as(word_kind kind, product p, wish_list *wishes) {
+    p.a_step = 1;
+    p.b_step = PANEL_ROWS * sizeof(real);
+    p.decay = NULL;
     p.b_block = panel_size(p.depth) * (ptrdiff_t)sizeof(real);
     for (int done = 0, features = p.depth; done < features; done += DOT_RUN) {
         product run = p;
-        run.a += done, run.b += done * p.b_step;
-        run.depth = (int)fa_min(DOT_RUN, features - done), run.add = done;
-        multiply((form){SCORE_ROWS, SCORE_VECTORS, REAL_TYPE, pairs}, run, wishes);
+        run.a += done;
+        run.b += done * p.b_step;
+        run.depth = (int)fa_min(DOT_RUN, features - done);
+        run.add = done;
+        multiply((form){SCORE_ROWS, SCORE_VECTORS, REAL_TYPE, kind}, run, wishes);
     }
 }
 
 // c[key][row] from keys in a, and panels in b.
 OUTLINE void multiply_scores(const product *p, wish_list *wishes) {
-    multiply_scores_as(false, *p, wishes);
+    multiply_scores_as(REALS, *p, wishes);
 }
 
 // c[row][feature] from a tile [key][row] in a, and values packed by_blocks in b.
-INLINE void multiply_values_as(bool pairs, ptrdiff_t tile_stride, product p, wish_list *wishes) {
-    p.a_row = 1, p.a_step = tile_stride, p.b_step = BLOCK_COLUMNS * sizeof(real);
-    multiply((form){VALUE_ROWS, VALUE_VECTORS, REAL_TYPE, pairs}, p, wishes);
+INLINE void multiply_values_as(word_kind kind, ptrdiff_t tile_stride, product p,
+                               wish_list *wishes) {
+    p.a_row = 1;
+    p.a_step = tile_stride;
+    p.b_step = BLOCK_COLUMNS * sizeof(real);
+    multiply((form){VALUE_ROWS, VALUE_VECTORS, REAL_TYPE, kind}, p, wishes);
 }
 
-// The product with b and its block stride taken from a packed matrix.
+// Takes b and its block stride from a packed matrix.
+INLINE void set_blocks(product *p, packed b, int first_row, int columns) {
+    p->b = (const char *)packed_at(b, first_row, 0);
+    p->b_block = b.block * (ptrdiff_t)sizeof(real);
+    p->vectors = padded(columns) / LANES;
+}
+
 INLINE product with_blocks(product p, packed b, int first_row, int columns) {
-    p.b = (const char *)packed_at(b, first_row, 0), p.b_block = b.block * (ptrdiff_t)sizeof(real);
-    p.vectors = padded(columns) / LANES;
+    set_blocks(&p, b, first_row, columns);
     return p;
 }
 

@@ -3,18 +3,84 @@
 #define FASTATTN_KERNEL_PRODUCT_SPACE_H
 
 #include "../plan.h"
-#include "loader.h"
+#include "product_table.h"
+
+OUTLINE void multiply_values(const product *p, wish_list *wishes) {
+    multiply_values_as(REALS, PANEL_ROWS, *p, wishes);
+}
+
+static const fa_products real_products = {
+    .numbers = 1,
+    .multiply_scores = multiply_scores,
+    .multiply_values = multiply_values,
+};
+
+// An operand is rounded to integers when a panel first needs it. No copy outlives its tile or
+// piece.
+typedef struct {
+    enum { UNPACKED, PACKED, REFUSED } stage;
+    operand packed;
+} lazy_operand;
 
 typedef struct {
-    bool pairs;  // multiply in bfloat16 pairs
+    const fa_products *exact;
+    // Values always take the coarsest integers. Scores take the coarsest that a row can bear.
+    const fa_products *const *integers;
+    int widths;                                // how many of those there are
+    bool rounds;                               // the current piece uses them
+    lazy_operand *queries[FA_INTEGER_WIDTHS];  // one for each panel
+    lazy_operand *keys[FA_INTEGER_WIDTHS];     // one for each block of a tile
+    lazy_operand *values;                      // likewise
+    real *weights;
 } product_space;
 
-// Chooses the products of a forward pass, and takes their scratch.
-static void lay_out_products(product_space *space, const fa_plan *plan, arena *scratch) {
+// Takes `count` operands, and arrays of these sizes for each.
+static lazy_operand *take_operands(arena *a, int64_t count, operand shared, size_t word_count,
+                                   size_t lines, size_t means, size_t starts) {
+    lazy_operand *all = TAKE(a, lazy_operand, count);
+    for (int64_t i = 0; i < count; i++) {
+        operand one = shared;
+        one.words.data = TAKE(a, real, word_count);
+        one.steps = TAKE(a, real, lines);
+        one.lengths = TAKE(a, real, starts ? lines : 0);
+        one.means = TAKE(a, real, means);
+        one.starts = TAKE(a, real, starts);
+        if (all) all[i].packed = one;
+    }
+    return all;
+}
+
+static void lay_out_integers(product_space *space, const fa_plan *plan, arena *a) {
     const fa_problem *p = plan->problem;
-    (void)scratch;
-    space->pairs = HAS_PAIRS && plan->pass == FA_PASS_FORWARD && p->q.type == FA_BFLOAT16 &&
-                   p->k.type == FA_BFLOAT16 && p->v.type == FA_BFLOAT16 && p->features % 2 == 0;
+    int64_t panels = fa_blocks(plan->most_rows, PANEL_ROWS);
+    size_t depth = (size_t)grouped(p->features);
+    size_t starts = (size_t)fa_blocks((int64_t)depth, SHORT_RUN_FEATURES) * PANEL_ROWS;
+    operand shared = {0};
+    shared.scratch = TAKE(a, real, packing_scratch(p->features));
+    for (int i = 0; i < space->widths; i++) {
+        size_t line = depth / (size_t)space->integers[i]->numbers;
+        space->queries[i] =
+            take_operands(a, panels, shared, line * PANEL_ROWS, PANEL_ROWS, 0, starts);
+        space->keys[i] =
+            take_operands(a, TILE_BLOCKS, shared, line * BLOCK_KEYS, BLOCK_KEYS, depth, 0);
+    }
+    int line = BLOCK_KEYS / space->integers[0]->numbers;
+    size_t columns = (size_t)padded(p->value_features);
+    shared.words = by_blocks(NULL, line);
+    space->values = take_operands(a, TILE_BLOCKS, shared, blocks_size(line, p->value_features),
+                                  columns, columns, 0);
+    space->weights = TAKE(a, real, line * PANEL_ROWS);
+}
+
+// Takes the scratch for the products that the plan has chosen.
+INLINE void lay_out_products(product_space *space, const fa_plan *plan, arena *scratch) {
+    const fa_product_choice *choice = &plan->products;
+    space->exact = choice->pairs ? choice->pairs : &real_products;
+    space->integers = choice->integers;
+    space->widths = 0;
+    while (!FA_DOUBLE && space->widths < FA_INTEGER_WIDTHS && choice->integers[space->widths])
+        space->widths++;
+    if (space->widths) lay_out_integers(space, plan, scratch);
 }
 
 #endif

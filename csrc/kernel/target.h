@@ -1,6 +1,7 @@
 // What the kernels need of a target: its vector layer from simd/, and these sizes.
 //
 //   SCORE_ROWS, SCORE_VECTORS     the register block of the score product: keys by vectors of rows
+//   INTEGER_SCORE_ROWS            what SCORE_ROWS is for integer products
 //   VALUE_ROWS, VALUE_VECTORS     that of the value product: rows by vectors of features
 //   TILE_KEYS                     keys in a forward tile
 //   BACKWARD_ROWS, BACKWARD_KEYS  the backward tile

@@ -1,6 +1,7 @@
 // The pieces of a forward pass: runs of rows, against all keys or one chunk of them.
 #include <stdlib.h>
 
+#include "../tuning/products.h"
 #include "parts.h"
 
 bool fa_takes_few(const fa_kernels *kernels, int64_t rows, int64_t keys) {
@@ -89,11 +90,13 @@ static int64_t count_row_pieces(const fa_plan *plan, const fa_subject *subject, 
     const fa_problem *p = plan->problem;
     int64_t panel_rows = plan->kernels->panel_rows;
     int64_t row_bytes = (p->features + p->value_features) * fa_type_size(p->arithmetic);
-    int64_t most_panels = fa_max(1, fa_min(PIECE_BYTES / row_bytes, MOST_ROWS) / panel_rows);
+    int64_t factor = plan->products.integers[0] ? INTEGER_PIECE_FACTOR : 1;
+    int64_t most_panels =
+        fa_max(1, factor * fa_min(PIECE_BYTES / row_bytes, MOST_ROWS) / panel_rows);
     int64_t fewest = fa_blocks(panels, most_panels);
     if (plan->threads == 1) return fewest;
     double shares = subject->whole.cost / subject->share;
-    int64_t efficient = panels / fa_blocks(EFFICIENT_ROWS, panel_rows);
+    int64_t efficient = panels / fa_blocks(factor * EFFICIENT_ROWS, panel_rows);
     int64_t fine = fa_min((int64_t)(FINE_PIECES * shares) + 1, efficient);
     int64_t coarse = fa_min((int64_t)(COARSE_PIECES * shares / (double)chunks) + 1, panels);
     return fa_max(fewest, fa_max(fine, coarse));

@@ -113,6 +113,7 @@ bool fa_make_plan(fa_plan *plan, const fa_problem *p, const fa_kernels *kernels,
     plan->kernels = kernels;
     plan->pass = pass;
     plan->threads = 1;
+    if (pass == FA_PASS_FORWARD) plan->products = fa_choose_products(p, kernels);
     plan->pieces = plan->first_pieces;
     plan->capacity = sizeof plan->first_pieces / sizeof *plan->pieces;
     int64_t entries = fa_batch_size(&p->batch);

@@ -4,7 +4,7 @@
 #define VECTOR_BYTES 32
 #define STEERS_COMPILER
 #define UNSIGNED_BYTES 1
-#ifdef __AVXVNNI__
+#if defined(__AVXVNNI__) || defined(__AVX512VNNI__)
 #define SHORT_SUMS 0
 #else
 #define SHORT_SUMS 1
@@ -17,11 +17,13 @@ INLINE vec splat(real x) { return _mm256_set1_pd(x); }
 INLINE vec fmadd(vec a, vec b, vec c) { return _mm256_fmadd_pd(a, b, c); }
 INLINE vec maximum(vec a, vec b) { return _mm256_max_pd(a, b); }
 INLINE vec minimum(vec a, vec b) { return _mm256_min_pd(a, b); }
+INLINE vec square_root(vec x) { return _mm256_sqrt_pd(x); }
 #else
 INLINE vec splat(real x) { return _mm256_set1_ps(x); }
 INLINE vec fmadd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec maximum(vec a, vec b) { return _mm256_max_ps(a, b); }
 INLINE vec minimum(vec a, vec b) { return _mm256_min_ps(a, b); }
+INLINE vec square_root(vec x) { return _mm256_sqrt_ps(x); }
 #endif
 
 // Left to itself, GCC moves sums between registers, and loads operands twice.
@@ -93,13 +95,18 @@ INLINE signed_words multiply_int16(words a, words b) {
 }
 
 #if !SHORT_SUMS
+// An emulator that lacks AVX-VNNI can run the same instructions in AVX-512's encoding.
+#ifndef FA_VNNI_PREFIX
+#define FA_VNNI_PREFIX "%{vex%} "
+#endif
+
 INLINE signed_words dot_int16(words a, words b, signed_words sum) {
-    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    __asm__(FA_VNNI_PREFIX "vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
 }
 
 INLINE signed_words dot_int8(words a, words b, signed_words sum) {
-    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    __asm__(FA_VNNI_PREFIX "vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
 }
 

@@ -16,11 +16,13 @@ INLINE vec splat(real x) { return _mm512_set1_pd(x); }
 INLINE vec fmadd(vec a, vec b, vec c) { return _mm512_fmadd_pd(a, b, c); }
 INLINE vec maximum(vec a, vec b) { return _mm512_max_pd(a, b); }
 INLINE vec minimum(vec a, vec b) { return _mm512_min_pd(a, b); }
+INLINE vec square_root(vec x) { return _mm512_sqrt_pd(x); }
 #else
 INLINE vec splat(real x) { return _mm512_set1_ps(x); }
 INLINE vec fmadd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec maximum(vec a, vec b) { return _mm512_max_ps(a, b); }
 INLINE vec minimum(vec a, vec b) { return _mm512_min_ps(a, b); }
+INLINE vec square_root(vec x) { return _mm512_sqrt_ps(x); }
 #endif
 
 INLINE void exchange(vec *a, vec *b, int bytes) {

@@ -15,6 +15,11 @@ INLINE vec fmadd(vec a, vec b, vec c) { return a * b + c; }
 INLINE vec maximum(vec a, vec b) { return WHERE(a > b, a, b); }
 INLINE vec minimum(vec a, vec b) { return WHERE(a < b, a, b); }
 
+INLINE vec square_root(vec x) {
+    UNROLLED(i, LANES) x[i] = (real)sqrt(x[i]);
+    return x;
+}
+
 INLINE void exchange(vec *a, vec *b, int bytes) {
     floats x = (floats)*a, y = (floats)*b;
     if (bytes == 8) {

@@ -19,11 +19,13 @@ INLINE vec splat(real x) { return vdupq_n_f64(x); }
 INLINE vec fmadd(vec a, vec b, vec c) { return vfmaq_f64(c, b, a); }
 INLINE vec maximum(vec a, vec b) { return vmaxq_f64(a, b); }
 INLINE vec minimum(vec a, vec b) { return vminq_f64(a, b); }
+INLINE vec square_root(vec x) { return vsqrtq_f64(x); }
 #else
 INLINE vec splat(real x) { return vdupq_n_f32(x); }
 INLINE vec fmadd(vec a, vec b, vec c) { return vfmaq_f32(c, b, a); }
 INLINE vec maximum(vec a, vec b) { return vmaxq_f32(a, b); }
 INLINE vec minimum(vec a, vec b) { return vminq_f32(a, b); }
+INLINE vec square_root(vec x) { return vsqrtq_f32(x); }
 #endif
 
 #ifdef STEERS_COMPILER

@@ -73,6 +73,7 @@ INLINE vec fmadd(vec a, vec b, vec c);
 // Each gives NaN where b is NaN. Where only a is, either operand will do.
 INLINE vec maximum(vec a, vec b);
 INLINE vec minimum(vec a, vec b);
+INLINE vec square_root(vec x);
 // Cuts both into blocks of `bytes`, a constant, and swaps a's odd blocks with b's even ones.
 INLINE void exchange(vec *a, vec *b, int bytes);
 // These read or write FLOAT_LANES elements, at any alignment.

@@ -1,5 +1,4 @@
-#include "../simd/avx512.h"
-#include "avx512_sizes.h"
+#include "avx512.h"
 
 #if FA_DOUBLE
 #define KERNELS fa_avx512_float64

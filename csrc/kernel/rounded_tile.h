@@ -1,0 +1,302 @@
+// One tile of the many-query kernel, with integer products where they keep the precision.
+//
+//   keys      0           64          128         192
+//   panel        ########|===========|===========|####          # exact    = integers
+//
+// Integers take the blocks in which the panel's rows see every key, so no hidden key has a say in a
+// mean or a step. On such a block each row gets the coarsest scores that it can bear, judged by its
+// own query alone. All rows then take the same path, so none changes the bits of another.
+#ifndef FASTATTN_KERNEL_ROUNDED_TILE_H
+#define FASTATTN_KERNEL_ROUNDED_TILE_H
+
+#include "exact_tile.h"
+
+typedef bits row_mask[SCORE_VECTORS];
+
+// NULL if these products cannot stand for the operand.
+INLINE const operand *packed_once(lazy_operand *lazy, packer *pack_it, packed from, int count,
+                                  int64_t features) {
+    if (lazy->stage == UNPACKED)
+        lazy->stage = pack_it(&lazy->packed, from, count, (int)features) ? PACKED : REFUSED;
+    return lazy->stage == PACKED ? &lazy->packed : NULL;
+}
+
+INLINE int block_number(int64_t key) { return (int)((uint64_t)key / BLOCK_KEYS % TILE_BLOCKS); }
+
+INLINE packed from_key(packed m, int64_t skipped) {
+    m.data += skipped * m.row;
+    return m;
+}
+
+// Call when a piece starts. The choice depends on the sequence, and not on how it was cut.
+static void start_rounding(workspace *w) {
+    product_space *space = &w->products;
+    const fa_problem *p = w->problem;
+    const fa_sequence *s = &w->now->sequence;
+    int64_t rows = fa_min(s->live_queries, s->queries) * (p->heads / p->kv_heads);
+    space->rounds = rows >= FEWEST_INTEGER_ROWS && late_scale(p) == 1;
+    for (int width = 0; width < space->widths; width++)
+        for (int panel = 0; panel * PANEL_ROWS < w->row_count; panel++)
+            space->queries[width][panel].stage = UNPACKED;
+}
+
+// Call when a tile's tokens are loaded.
+static void forget_blocks(product_space *space) {
+    for (int block = 0; block < TILE_BLOCKS; block++) {
+        space->values[block].stage = UNPACKED;
+        for (int width = 0; width < space->widths; width++)
+            space->keys[width][block].stage = UNPACKED;
+    }
+}
+
+// The rows whose scores rounding is expected to move by no more than `most`. A rounded number is
+// off by 1 / sqrt(12) of its step, as a root mean square. No row passes that is not finite.
+INLINE bits rows_within(real most, const operand *q, const operand *k, int lane) {
+    vec step = load(q->steps + lane);
+    vec from_keys = load(q->lengths + lane) * splat(k->key_step);
+    return (bits)(fmadd(step * step, splat(k->key_length), from_keys) <= splat(12 * most * most));
+}
+
+// Gives the chosen rows their raw scores from these products. `p` is for all rows. Other rows keep
+// theirs, unless there are none to keep.
+static void multiply_for(workspace *w, const fa_products *products, product *p,
+                         const row_mask chosen, bool keeps) {
+    int first = 0;
+    while (!any_lane(chosen[p->vectors - 1])) p->vectors--;
+    while (!any_lane(chosen[first])) first++;
+    real *raw = p->c + first * LANES;
+    p->vectors -= first;
+    p->column = first * LANES;
+    p->b += first * sizeof(vec);
+    p->c = keeps ? w->spare : raw;
+    products->multiply_scores(p, &w->wishes);
+    for (int v = 0; keeps && v < p->vectors; v++) {
+        bits mask = chosen[first + v];
+        for (int at = v * LANES; at < BLOCK_KEYS * PANEL_ROWS; at += PANEL_ROWS)
+            store(raw + at, blend(mask, load(w->spare + at), load(raw + at)));
+    }
+}
+
+// The rows' scores of the block's mean key.
+INLINE void find_offsets(block_scores *b, const real *queries, const real *means, int features) {
+    for (int lane = 0; lane < b->rows; lane += LANES) {
+        vec sums[CHAINS] = {splat(0), splat(0), splat(0), splat(0)};
+        const real *at = queries + lane;
+        int c = 0;
+        for (; c + CHAINS <= features; c += CHAINS, at += CHAINS * PANEL_ROWS)
+            UNROLLED(i, CHAINS)
+                sums[i] = fmadd(load(at + i * PANEL_ROWS), splat(means[c + i]), sums[i]);
+        for (; c < features; c++, at += PANEL_ROWS)
+            sums[0] = fmadd(load(at), splat(means[c]), sums[0]);
+        store(b->offsets + lane, (sums[0] + sums[1]) + (sums[2] + sums[3]));
+    }
+}
+
+// Fills in raw scores, steps and offsets. `exact` marks the rows that no integers could serve.
+static void score_block(workspace *w, int panel, const tile *t, const tokens *o, block_scores *b,
+                        row_mask exact) {
+    product_space *space = &w->products;
+    int features = (int)w->problem->features;
+    int vectors = padded(t->row_count) / LANES;
+    packed queries = by_rows(panel_queries(w, panel), PANEL_ROWS);
+    packed keys = from_key(o->keys, t->first_key - o->first);
+    for (int v = 0; v < vectors; v++) exact[v] = ~(bits){0};
+    bool any_served = false;
+    for (int width = 0; width < space->widths; width++) {
+        const fa_products *products = space->integers[width];
+        const operand *k = packed_once(&space->keys[width][block_number(t->first_key)],
+                                       products->pack_keys, keys, BLOCK_KEYS, features);
+        if (!k) break;
+        const operand *q = packed_once(&space->queries[width][panel], products->pack_queries,
+                                       queries, t->row_count, features);
+        row_mask chosen;
+        bits any_chosen = {0}, any_left = {0};
+        for (int v = 0, lane = 0; v < vectors; v++, lane += LANES) {
+            chosen[v] = exact[v] & rows_within(space->integers[0]->most_error, q, k, lane);
+            vec step = load(q->steps + lane) * splat(k->unit);
+            store(b->steps + lane,
+                  any_served ? blend(chosen[v], step, load(b->steps + lane)) : step);
+            exact[v] &= ~chosen[v];
+            any_chosen |= chosen[v];
+            any_left |= exact[v];
+        }
+        if (!any_lane(any_chosen)) continue;
+
+        product p = exact_scores(w, panel, t, o);
+        p.a = k->words.data;
+        p.b = (const char *)q->words.data;
+        p.scaling.starts = q->starts;
+        p.scaling.steps = k->steps;
+        multiply_for(w, products, &p, chosen, any_served);
+        if (!any_served) find_offsets(b, queries.data, k->means, features);
+        any_served = true;
+        if (!any_lane(any_left)) return;
+    }
+    product p = exact_scores(w, panel, t, o);
+    multiply_for(w, space->exact, &p, exact, any_served);
+    for (int v = 0, lane = 0; v < vectors; v++, lane += LANES) {
+        store(b->steps + lane,
+              any_served ? blend(exact[v], splat(1), load(b->steps + lane)) : splat(1));
+        store(b->offsets + lane,
+              any_served ? blend(exact[v], splat(0), load(b->offsets + lane)) : splat(0));
+    }
+}
+
+// Turns raw scores into final ones, for the options and for exact weights.
+static void finish_scores(const tile *t, block_scores *b) {
+    for (int lane = 0; lane < b->rows; lane += LANES) {
+        vec step = load(b->steps + lane);
+        vec offset = load(b->offsets + lane);
+        for (real *at = b->raw + lane; at < b->raw + BLOCK_KEYS * PANEL_ROWS; at += PANEL_ROWS)
+            store(at, fmadd(load(at), step, offset));
+        store(b->steps + lane, splat(1));
+    }
+    adjust_scores(t);
+}
+
+// Finds the top scores. Those of the rows marked `unbounded`, whose step is 1, may be too large for
+// a rough exponential, so there the top moves into the offset.
+INLINE void find_top_scores(block_scores *b, const row_mask unbounded) {
+    for (int v = 0, lane = 0; lane < b->rows; v++, lane += LANES) {
+        vec top = largest(b->raw + lane, PANEL_ROWS, BLOCK_KEYS, splat(-INFINITY));
+        store(b->tops + lane, blend(unbounded[v], splat(0), top));
+        if (!any_lane(unbounded[v])) continue;
+        store(b->offsets + lane, blend(unbounded[v], top, load(b->offsets + lane)));
+        vec moved = blend(unbounded[v], maximum(splat(-REAL_MAX), top), splat(0));
+        for (real *at = b->raw + lane; at < b->raw + BLOCK_KEYS * PANEL_ROWS; at += PANEL_ROWS)
+            store(at, load(at) - moved);
+    }
+}
+
+// Makes the panel's results ready to be added to, each row times its decay.
+static void rescale_results(workspace *w, state s, int panel, int rows, const real *decay) {
+    if (!w->started[panel]) {
+        memset(s.out, 0, sizeof(real) * (size_t)rows * (size_t)w->out_stride);
+        w->started[panel] = true;
+        return;
+    }
+    for (int r = 0; r < rows; r++) {
+        real *line = s.out + (ptrdiff_t)r * w->out_stride;
+        for (int c = 0; decay[r] != 1 && c < w->out_stride; c += LANES)
+            store(line + c, load(line + c) * splat(decay[r]));
+    }
+}
+
+// Advances a panel's state by a block of integer weights. The sum of weights, and the share of the
+// mean value, come from the weights before rounding: small ones then count even if they became 0.
+static void absorb_weights(workspace *w, state s, int panel, const block_scores *b,
+                           const operand *values) {
+    real decay[PANEL_ROWS], factors[PANEL_ROWS], totals[PANEL_ROWS];
+    bits any_raised = {0};
+    for (int lane = 0; lane < b->rows; lane += LANES) {
+        vec top = fmadd(load(b->tops + lane), load(b->steps + lane), load(b->offsets + lane));
+        vec before = load(s.max + lane);
+        bits raised = (bits)(top > before);
+        vec max = blend(raised, top + splat(MAXIMUM_MARGIN), before);
+        vec weighs[2] = {before - max, top - max};
+        exp_neg_each(2, weighs);
+        vec total = load(b->weight_sums + lane) * weighs[1];
+        total += total - total;  // infinity becomes NaN
+        store(decay + lane, weighs[0]);
+        store(totals + lane, total);
+        store(factors + lane, load(b->weight_steps + lane) * weighs[1] * splat(values->unit));
+        store(s.max + lane, max);
+        store(s.sum + lane, fmadd(load(s.sum + lane), weighs[0], total));
+        any_raised |= raised;
+    }
+    if (any_lane(any_raised) || !w->started[panel]) rescale_results(w, s, panel, b->rows, decay);
+
+    product p;
+    p.a = b->weights;
+    p.c = s.out;
+    p.c_row = w->out_stride;
+    p.rows = b->rows;
+    p.depth = BLOCK_KEYS;
+    p.column = 0;
+    p.scaling.steps = values->steps;
+    p.scaling.means = values->means;
+    p.scaling.factors = factors;
+    p.scaling.totals = totals;
+    set_blocks(&p, values->words, 0, w->out_stride);
+    w->products.integers[0]->multiply_values(&p, &w->wishes);
+}
+
+INLINE bool has_score_options(const tile *t) {
+    const fa_problem *p = t->sequence->problem;
+    return t->biased || p->softcap || p->slopes.data;
+}
+
+static void absorb_block(workspace *w, state s, int panel, const tile *t, const tokens *o) {
+    const fa_problem *p = w->problem;
+    const fa_products *products = w->products.integers[0];
+    block_scores b;
+    b.raw = t->scores;
+    b.rows = t->row_count;
+    b.weights = w->products.weights;
+    row_mask unbounded;
+    score_block(w, panel, t, o, &b, unbounded);
+
+    // Dropout comes between the sum of the weights and their rounding, which are one pass.
+    const operand *values = NULL;
+    if (!p->dropout)
+        values = packed_once(&w->products.values[block_number(t->first_key)], products->pack_values,
+                             from_key(o->values, t->first_key - o->first), BLOCK_KEYS,
+                             p->value_features);
+    if (!values || has_score_options(t)) {
+        finish_scores(t, &b);
+        UNROLLED(v, SCORE_VECTORS) unbounded[v] = ~(bits){0};
+    }
+    if (!values) {
+        absorb_scores(w, s, panel, t, o);
+        return;
+    }
+    find_top_scores(&b, unbounded);
+    products->weigh(&b);
+    absorb_weights(w, s, panel, &b, values);
+}
+
+// The keys first..end of an open tile.
+INLINE tile part_of(const tile *t, int64_t first, int64_t end) {
+    tile part = *t;
+    part.first_key = first;
+    part.keys = (int)(end - first);
+    part.bias += (first - t->first_key) * PANEL_ROWS;
+    return part;
+}
+
+// The holes of every mask are in the bias.
+static bool bias_masks(const tile *t, int64_t key) {
+    const real *bias = t->bias + (key - t->first_key) * PANEL_ROWS;
+    for (int lane = 0; lane < t->row_count; lane += LANES) {
+        bits fine = ~(bits){0};
+        for (int line = 0; line < BLOCK_KEYS; line += CHAINS)
+            UNROLLED(i, CHAINS)
+                fine &= (bits)(load(bias + (line + i) * PANEL_ROWS + lane) > splat(MASKING_BIAS));
+        if (any_lane(~fine & (bits)(lane_numbers() < splat((real)(t->row_count - lane)))))
+            return true;
+    }
+    return false;
+}
+
+// `s` is the panel's state.
+static void absorb_rounded_tile(workspace *w, state s, int panel, const tile *t, const tokens *o) {
+    int64_t done = t->first_key;
+    int64_t end = done + t->keys;
+    int64_t key = fa_round_up(fa_clamp(t->band->common_first, done, end), BLOCK_KEYS);
+    for (; key + BLOCK_KEYS <= fa_min(end, t->band->common_end); key += BLOCK_KEYS) {
+        if (t->biased && bias_masks(t, key)) continue;
+        if (done < key) {
+            tile edge = part_of(t, done, key);
+            absorb_tile(w, s, panel, &edge, o);
+        }
+        done = key + BLOCK_KEYS;
+        tile block = part_of(t, key, done);
+        absorb_block(w, s, panel, &block, o);
+    }
+    if (done < end) {
+        tile edge = part_of(t, done, end);
+        absorb_tile(w, s, panel, &edge, o);
+    }
+}
+
+#endif

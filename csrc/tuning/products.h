@@ -1,0 +1,34 @@
+// Where integer products are used, and what they may cost in accuracy.
+#ifndef FASTATTN_TUNING_PRODUCTS_H
+#define FASTATTN_TUNING_PRODUCTS_H
+
+enum {
+    // With fewer features the products are too small a part of the work. With more, a panel no
+    // longer fits the cache, and a sum of 8-bit products could leave its 32 bits.
+    FEWEST_INTEGER_FEATURES = 8,
+    MOST_INTEGER_FEATURES = 1024,
+    // Rounding a key and its value costs about what 20 rows save on them.
+    FEWEST_INTEGER_ROWS = 48,
+    // Each piece rounds the keys and values anew, so pieces have this many times the rows.
+    INTEGER_PIECE_FACTOR = 3,
+    // Features whose 8-bit products share two 16-bit sums. More would need coarser steps.
+    SHORT_RUN_FEATURES = 64,
+};
+
+// The most that rounding may be expected to move a row's scores on a block, as a root mean square.
+// The logarithm of the row's sum moves by that much at most, and its result by about three
+// quarters of it, which leaves room for the rounding of weights and values.
+#define MOST_INT8_SCORE_ERROR 3.9e-2f
+#define MOST_INT16_SCORE_ERROR 1.7e-3f
+
+// A block's values share their steps, so one that is this many times as long as most of the others
+// would take their bits. Such a block is multiplied exactly.
+#define OUTLYING_VALUE 8.0f
+
+// A bias under this is taken for a mask: what it pushes down may be garbage, and must set no step.
+#define MASKING_BIAS -1000.0f
+
+// A row's maximum, once passed, is set this much too high, so that results are seldom rescaled.
+#define MAXIMUM_MARGIN 4.0f
+
+#endif
