@@ -49,6 +49,8 @@ NO_SLOWER = Target(relative=1.03)  # two timings of one call differ by about thi
 ONE_CPU = Target(relative=2.0)
 AFTER_NUMPY = Target(relative=1.4)
 AFTER_TORCH = Target(relative=1.1)
+OTHER_BUILD = Target(relative=1.02)  # against the last release
+CLIFF = Target(over_torch=1.0, relative=1.3)  # an awkward call, against its plain form
 NONE = Target()
 
 
