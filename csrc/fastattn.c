@@ -130,7 +130,10 @@ fa_status fa_copy(const fa_copy_problem *p) {
 }
 
 fa_status fa_merge(const fa_merge_problem *p) {
-    fa_job job = {.work = fa_kernels_for(p->lse.type)->merge, .context = p, .runner = p->runner};
+    fa_job job = {.work = fa_kernels_for(p->lse.type)->merge,
+                  .context = p,
+                  .scratch_bytes = (size_t)p->parts * FA_MERGE_SCRATCH,
+                  .runner = p->runner};
     return run_elementwise(&job, 1, p->rows, p->columns + 1);  // lse is one more column
 }
 

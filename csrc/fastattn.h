@@ -94,7 +94,8 @@ fa_status fa_activate(const fa_matrix_problem *problem);
 fa_status fa_normalize(const fa_matrix_problem *problem);
 
 // Joins `parts` results over disjoint sets of keys. Each of `outs` is [row][column], and each of
-// `lses` is [row]. `lse` has the type in which `out` is computed.
+// `lses` is [row]. All `outs` have the type of `out`, whose rows are dense, and all `lses` have the
+// type in which that is computed.
 typedef struct {
     fa_runner runner;
     int64_t parts, rows, columns;

@@ -103,6 +103,8 @@ bool fa_fold_beams(fa_problem *folded, const fa_problem *problem, const fa_kerne
 // fa_wants_threads, for a caller that has set the floating-point state.
 bool fa_worth_threads(const fa_problem *problem);
 
+enum { FA_MERGE_SCRATCH = 64 };  // bytes for each part of a merge
+
 // The rows that a task of an elementwise pass takes.
 static inline int64_t fa_rows_per_task(int64_t columns) {
     enum { TASK_ELEMENTS = 16384, ROW_OVERHEAD = 16 };

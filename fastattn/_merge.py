@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
 
 from . import _core
 from ._arrays import describe
@@ -45,11 +49,31 @@ def merge_states(outs: Iterable[Input], lses: Iterable[Input]) -> tuple[Result, 
             f"the parts of lses have shape {logs[0].shape} and those of outs {shape}, "
             "but an lse must have its result's shape without the last axis"
         )
-    rows = logs[0].size
-    out, lse = _core.merge(
-        [x.reshape(rows, shape[-1]) for x in results], [x.reshape(rows) for x in logs]
-    )
+    dtype = functools.reduce(_promote, (x.dtype for x in results))
+    sums = np.dtype(np.float64 if dtype == np.float64 else np.float32)
+    logs, top = _narrowed([x.reshape(-1) for x in logs], sums)
+    matrices = [x.astype(dtype, copy=False).reshape(len(logs[0]), shape[-1]) for x in results]
+    out, lse = _core.merge(matrices, logs)
+    if top is not None:
+        with np.errstate(all="ignore"):
+            lse = (top + lse).astype(sums)
     return out.reshape(shape), lse.reshape(shape[:-1])
+
+
+def _promote(a: np.dtype[Any], b: np.dtype[Any]) -> np.dtype[Any]:
+    return a if a == b else np.dtype(np.float64 if 8 in (a.itemsize, b.itemsize) else np.float32)
+
+
+def _narrowed(logs: list[Result], sums: np.dtype[Any]) -> tuple[list[Result], Result | None]:
+    """Convert to `sums`. If that would round, first take off each row's largest, and return it."""
+    if all(x.itemsize <= sums.itemsize for x in logs):
+        return [x.astype(sums, copy=False) for x in logs], None
+    wide = np.array(logs, np.float64)
+    top = wide.max(axis=0)
+    top[top == -np.inf] = 0
+    with np.errstate(all="ignore"):
+        rest = np.where(wide == -np.inf, wide, np.maximum(wide - top, np.finfo(sums).min))
+        return list(rest.astype(sums)), top
 
 
 def _parts(name: str, given: Iterable[Input]) -> list[Result]:

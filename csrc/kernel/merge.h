@@ -5,115 +5,90 @@
 #include "../plan.h"
 #include "loader.h"
 
-// The rows that are weighed together, and the columns of them that are summed in the L1 cache.
-enum { MERGED_ROWS = 16, MERGED_COLUMNS = 128 };
+// Rows are weighed a vector at a time. Scratch holds their shares, as [part][row].
+_Static_assert(VECTOR_BYTES <= FA_MERGE_SCRATCH, "the shares of a part");
+enum { MERGED_VECTORS = 8 };
+enum { IGNORED = -1 };  // the share of a part whose lse is -inf, whatever its row holds
 
-typedef struct {
-    const fa_merge_problem *problem;
-    int64_t first;
-    int count;
-    // In double, so that a float64 lse loses nothing before its maximum is taken off.
-    double tops[MERGED_ROWS];
-} merged_rows;
-
-static void read_logs(double *logs, const merged_rows *rows, int64_t part) {
-    const fa_array *lse = &rows->problem->lses[part];
-    const char *from = lse->data + rows->first * lse->row;
-    for (int r = 0; r < rows->count; r++, from += lse->row) {
-        if (lse->type == FA_FLOAT64)
-            memcpy(&logs[r], from, sizeof(double));
-        else
-            logs[r] = read_one(lse, from);
+// Finds each part's share of `count` rows, and writes their lse.
+static void weigh_parts(real *shares, const fa_merge_problem *p, int64_t first, int count) {
+    vec top = splat(-REAL_MAX);
+    for (int64_t part = 0; part < p->parts; part++) {
+        const fa_array *lse = &p->lses[part];
+        vec log = read_vector(REAL_TYPE, lse->data + first * lse->row, lse->row, count);
+        store(shares + part * LANES, log);
+        top = maximum(top, log);
     }
-}
-
-// Each row's largest lse, or 0 if all are -inf. A NaN shows in the weights.
-static void find_tops(merged_rows *rows) {
-    double logs[MERGED_ROWS];
-    read_logs(rows->tops, rows, 0);
-    for (int64_t part = 1; part < rows->problem->parts; part++) {
-        read_logs(logs, rows, part);
-        for (int r = 0; r < rows->count; r++)
-            rows->tops[r] = logs[r] > rows->tops[r] ? logs[r] : rows->tops[r];
+    vec total = splat(0);
+    for (real *at = shares; at < shares + p->parts * LANES; at += LANES) {
+        vec share = exp_neg(load(at) - top);
+        total += share;
+        store(at, WHERE(load(at) == splat(-INFINITY), splat(IGNORED), share));
     }
-    for (int r = 0; r < rows->count; r++)
-        if (rows->tops[r] == -INFINITY) rows->tops[r] = 0;
+    for (real *at = shares; at < shares + p->parts * LANES; at += LANES)
+        store(at, WHERE(load(at) == splat(IGNORED), load(at), load(at) / total));
+
+    real logs[LANES] = {0};
+    for (int r = 0; r < count; r++)
+        logs[r] = FA_DOUBLE ? (real)log(total[r]) : logf((float)total[r]);
+    write_vector(REAL_TYPE, p->lse.data + first * p->lse.row, p->lse.row, count, top + load(logs));
 }
 
-// e^(lse - top) for each row of a part, and -1 where its lse is -inf.
-static void weigh_part(real *shares, const merged_rows *rows, int64_t part) {
-    double logs[MERGED_ROWS];
-    read_logs(logs, rows, part);
-    for (int r = 0; r < MERGED_ROWS; r++)
-        shares[r] = r < rows->count ? (real)(logs[r] - rows->tops[r]) : 0;
-    for (int r = 0; r < MERGED_ROWS; r += LANES) store(shares + r, exp_neg(load(shares + r)));
-    for (int r = 0; r < rows->count; r++)
-        if (logs[r] == -INFINITY) shares[r] = -1;
-}
-
-INLINE void add_part_as(fa_type type, real *sums, matrix part, int rows, const real *shares) {
-    for (int r = 0; r < rows; r++, sums += MERGED_COLUMNS, part.data += part.row) {
-        if (shares[r] == -1) continue;  // whatever the part holds there
-        vec share = splat(shares[r]);
-        for (int c = 0; c < part.columns; c += LANES) {
-            vec x = read_vector(type, part.data + c * part.column, part.column, part.columns - c);
-            store(sums + c, fmadd(x, share, load(sums + c)));
+// Writes `vectors` vectors of a row, from `column` on. One alone may be partial, or strided.
+INLINE void merge_vectors(fa_type type, int vectors, int64_t parts, const fa_merge_problem *p,
+                          const real *shares, int64_t row, int64_t column) {
+    ptrdiff_t size = fa_type_size(type);
+    int count = vectors > 1 ? LANES : (int)fa_min(LANES, p->columns - column);
+    vec sums[MERGED_VECTORS];
+    UNROLLED(i, vectors) sums[i] = splat(0);
+    for (int64_t part = 0; part < parts; part++) {
+        real share = shares[part * LANES];
+        if (share < 0) continue;
+        const fa_array *array = &p->outs[part];
+        ptrdiff_t step = vectors > 1 ? size : array->column;
+        const char *from = array->data + row * array->row + column * step;
+        UNROLLED(i, vectors) {
+            vec x = read_vector(type, from + i * LANES * size, step, count);
+            sums[i] = fmadd(x, splat(share), sums[i]);
         }
     }
+    char *to = p->out.data + row * p->out.row + column * size;
+    UNROLLED(i, vectors) write_vector(type, to + i * LANES * size, size, count, sums[i]);
 }
 
-// Writes the columns from `column` on, and leaves each row's sum of shares in `totals`.
-static void merge_columns(const merged_rows *rows, int64_t column, real *totals) {
-    const fa_merge_problem *p = rows->problem;
-    int columns = (int)fa_min(MERGED_COLUMNS, p->columns - column);
-    _Alignas(64) real sums[MERGED_ROWS * MERGED_COLUMNS];
-    real shares[MERGED_ROWS];
-    for (int r = 0; r < rows->count; r++) {
-        totals[r] = 0;
-        for (int c = 0; c < columns; c += LANES) store(sums + r * MERGED_COLUMNS + c, splat(0));
-    }
-    for (int64_t part = 0; part < p->parts; part++) {
-        const fa_array *from = &p->outs[part];
-        const char *corner = from->data + rows->first * from->row + column * from->column;
-        matrix block = {corner, from->type, from->row, from->column, columns};
-        weigh_part(shares, rows, part);
-        WITH_TYPE(from->type, add_part_as, sums, block, rows->count, shares);
-        for (int r = 0; r < rows->count; r++) totals[r] += shares[r] == -1 ? 0 : shares[r];
-    }
-
-    ptrdiff_t offsets[MERGED_ROWS];
-    for (int r = 0; r < rows->count; r++) {
-        offsets[r] = (rows->first + r) * p->out.row;
-        shares[r] = totals[r] == 0 ? 0 : 1 / totals[r];
-    }
-    matrix out = {p->out.data + column * p->out.column, p->out.type, 0, p->out.column, columns};
-    unpack(&out, offsets, rows->count, sums, MERGED_COLUMNS, shares);
-}
-
-static void merge_rows(merged_rows *rows) {
-    const fa_merge_problem *p = rows->problem;
-    real totals[MERGED_ROWS];
-    find_tops(rows);
-    int64_t column = 0;
-    do {  // once even without columns, for the totals
-        merge_columns(rows, column, totals);
-        column += MERGED_COLUMNS;
-    } while (column < p->columns);
-    for (int r = 0; r < rows->count; r++) {
-        real lse = (real)(rows->tops[r] + (FA_DOUBLE ? log(totals[r]) : logf((float)totals[r])));
-        memcpy(p->lse.data + (rows->first + r) * p->lse.row, &lse, sizeof lse);
+INLINE void merge_rows_as(fa_type type, const fa_merge_problem *p, const real *shares,
+                          int64_t first, int count, int64_t dense_columns) {
+    int64_t parts = p->parts;
+    int64_t columns = p->columns;
+    for (int r = 0; r < count; r++) {
+        int64_t column = 0;
+        for (; column + MERGED_VECTORS * LANES <= dense_columns; column += MERGED_VECTORS * LANES)
+            merge_vectors(type, MERGED_VECTORS, parts, p, shares + r, first + r, column);
+        for (; column < columns; column += LANES)
+            merge_vectors(type, 1, parts, p, shares + r, first + r, column);
     }
 }
 
 static void merge(fa_worker *worker) {
     const fa_merge_problem *p = worker->job->context;
+    real *shares = (real *)worker->scratch;
+    int64_t dense_columns = p->columns;
+    for (int64_t part = 0; part < p->parts; part++) {
+        FA_ASSERT(p->outs[part].type == p->out.type && p->lses[part].type == REAL_TYPE);
+        if (p->outs[part].column != fa_type_size(p->out.type)) dense_columns = 0;
+    }
     int64_t step = fa_rows_per_task(p->columns + 1);
-    merged_rows rows = {.problem = p};
     for (int64_t task; (task = fa_claim(worker)) >= 0;) {
         int64_t end = fa_min((task + 1) * step, p->rows);
-        for (rows.first = task * step; rows.first < end; rows.first += MERGED_ROWS) {
-            rows.count = (int)fa_min(MERGED_ROWS, end - rows.first);
-            merge_rows(&rows);
+        for (int64_t first = task * step; first < end; first += LANES) {
+            int count = (int)fa_min(LANES, end - first);
+            weigh_parts(shares, p, first, count);
+            if (FA_DOUBLE || p->out.type == REAL_TYPE)
+                merge_rows_as(REAL_TYPE, p, shares, first, count, dense_columns);
+            else if (p->out.type == FA_FLOAT16)
+                merge_rows_as(FA_FLOAT16, p, shares, first, count, dense_columns);
+            else
+                merge_rows_as(FA_BFLOAT16, p, shares, first, count, dense_columns);
         }
     }
 }

@@ -20,16 +20,9 @@ static bool takes_few(const fa_plan *plan, int64_t rows, int64_t keys) {
     return fa_takes_few(plan->kernels, deciding_rows(p, rows), keys);
 }
 
-static bool tokens_side_by_side(const fa_array *array) {
-    return array->data && array->row == fa_type_size(array->type) && array->column;
-}
-
 static int64_t shortest_chunk(const fa_plan *plan, bool few) {
     const fa_problem *p = plan->problem;
-    if (few) {
-        bool transposed = tokens_side_by_side(&p->k) || tokens_side_by_side(&p->v);
-        return transposed && !p->paging.lists ? TRANSPOSED_CHUNK_KEYS : FEW_CHUNK_KEYS;
-    }
+    if (few) return FEW_CHUNK_KEYS;
     int64_t tiles = CHUNK_TILES * CHUNK_FEATURES / (p->features + p->value_features);
     return fa_clamp(tiles, FEWEST_CHUNK_TILES, CHUNK_TILES) * plan->kernels->tile_keys;
 }

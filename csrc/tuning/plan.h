@@ -46,10 +46,9 @@ enum { MOST_SPANNED_ROWS = 64 };
 enum {
     LONG_CACHE = 2048,  // keys that come from memory, which the few-query kernel reads faster
     FEW_CHUNK_KEYS = 512,
-    TRANSPOSED_CHUNK_KEYS = 2048,  // where tokens lie side by side, runs are only this long
-    CHUNK_TILES = 16,              // of the many-query kernel,
-    CHUNK_FEATURES = 256,          // up to this many features of a key and a value; then fewer,
-    FEWEST_CHUNK_TILES = 2,        // down to this
+    CHUNK_TILES = 16,        // of the many-query kernel,
+    CHUNK_FEATURES = 256,    // up to this many features of a key and a value; then fewer,
+    FEWEST_CHUNK_TILES = 2,  // down to this
     MOST_CHUNKS = 64,
     MOST_CHUNKED_ROWS = 256,  // more rows than this give threads enough to share
 };

@@ -11,9 +11,9 @@ cdef extern from "fastattn.h" nogil:
     fa_status fa_merge(const fa_merge_problem *)
 
 
-cdef int place_rows(fa_array *to, Array a, tuple shape) except -1:
-    if not a.is_float() or not a.has_shape(shape):
-        raise ValueError(f"a part has shape {a.shape}, but must be a float array of shape {shape}")
+cdef int place_rows(fa_array *to, Array a, tuple shape, int kind) except -1:
+    if not a.is_float() or a.kind != kind or not a.has_shape(shape):
+        raise ValueError("the parts must be float arrays of one shape and one type")
     to.data, to.type = a.data, <fa_type>a.kind
     to.row, to.column = a.stride(a.ndim), a.stride(a.ndim - 1)
 
@@ -29,18 +29,17 @@ def merge(list outs not None, list lses not None):
 
     cdef Array memory = allocate((2 * c.parts, sizeof(fa_array)), FA_BOOL, False)
     cdef fa_array *arrays = <fa_array *>memory.data
-    cdef int kind = part.kind
+    cdef int kind = part.kind, sums = FA_FLOAT64 if kind == FA_FLOAT64 else FA_FLOAT32
     for i in range(c.parts):
         part, log = parts[i]
-        place_rows(&arrays[i], part, (c.rows, c.columns))
-        place_rows(&arrays[c.parts + i], log, (c.rows,))
-        kind = promote(kind, part.kind)
+        place_rows(&arrays[i], part, (c.rows, c.columns), kind)
+        place_rows(&arrays[c.parts + i], log, (c.rows,), sums)
     c.outs, c.lses = arrays, arrays + c.parts
 
     cdef Array out = allocate((c.rows, c.columns), kind, False)
-    cdef Array lse = allocate((c.rows,), FA_FLOAT64 if kind == FA_FLOAT64 else FA_FLOAT32, False)
-    place_rows(&c.out, out, out.shape)
-    place_rows(&c.lse, lse, lse.shape)
+    cdef Array lse = allocate((c.rows,), sums, False)
+    place_rows(&c.out, out, out.shape, kind)
+    place_rows(&c.lse, lse, lse.shape, sums)
     prepare_runner(&c.runner, None, c.rows * c.columns >= THREADED_ELEMENTS)
     with nogil:
         status = fa_merge(&c)

@@ -17,6 +17,9 @@ cdef dict OPTIONS = {
     for name, number in globals()["Option"].__members__.items()
     if number != OPTION_COUNT
 }
+cdef enum:
+    SHORT_ARRAY = 4096
+
 cdef tuple OPERANDS = ("q", "k", "v")  # a function's locals() hold these beside its options
 cdef dict PRECISIONS = {"highest": FA_HIGHEST, "high": FA_HIGH, "low": FA_LOW}
 
@@ -103,6 +106,21 @@ cdef int take_integers(Problem p, str name, object x, fa_array *to, int64_t *num
         p.broadcast(name, to, read_integers(name, x), False, False, False)
 
 
+cdef int check_lengths(Problem p) except -1:
+    """Refuse kv_lengths outside the keys. NumPy is slow to start, so it gets only larger arrays."""
+    cdef Array a = p.inputs.get("kv_lengths")
+    cdef int64_t length = p.length
+    cdef Py_ssize_t i
+    if a is not None and (a.ndim > 1 or a.size(1) > SHORT_ARRAY):
+        _arrays.check_range("kv_lengths", a.numpy(), p.c.keys)
+        return 0
+    for i in range(1 if a is None else a.size(1)):
+        if a is not None:
+            memcpy(&length, a.data + i * a.stride(1), sizeof(length))
+        if not 0 <= length <= p.c.keys:
+            _arrays.check_range("kv_lengths", length, p.c.keys)
+
+
 cdef int take_positions(Problem p, Options options) except -1:
     cdef fa_problem *c = &p.c
     x = options.get(WINDOW)
@@ -116,7 +134,7 @@ cdef int take_positions(Problem p, Options options) except -1:
     if x is not None:
         take_integers(p, "kv_lengths", x, &c.kv_lengths, &p.length)
         if not options.has(CACHED):  # whose lengths are its own
-            _arrays.check_range("kv_lengths", p.inputs["kv_lengths"].numpy() if "kv_lengths" in p.inputs else x, c.keys)
+            check_lengths(p)
     x = options.get(Q_LENGTHS)
     if x is not None:
         p.broadcast("q_lengths", &c.q_lengths, read_integers("q_lengths", x), False, False, False)
