@@ -130,7 +130,6 @@ static void join_sums(workspace *w, state s, const real *decay) {
     w->started[0] = true;
 }
 
-// Without values, as for attention_weights, it finds only the maxima and sums.
 static void absorb_few(workspace *w, state s, const tile *t, pacer *pace) {
     int first = 0;
     int end = t->keys;
@@ -139,7 +138,6 @@ static void absorb_few(workspace *w, state s, const tile *t, pacer *pace) {
     row_values decay;
     weigh_rows(t, s, decay);
     if (w->problem->dropout) drop(t, t->scores);
-    if (!w->out_stride) return;
 
     multiply_weights(w, t, first, end, false, pace);
     bool again = w->careful && !all_finite(w->few.sums, (ptrdiff_t)t->row_count * w->few.sums_row);

@@ -28,6 +28,7 @@ static size_t lay_out_forward(workspace *w, const fa_plan *plan, char *scratch) 
     w->spare = TAKE(&a, real, tile_size);
     w->line = TAKE(&a, real, padded(p->value_features));
     w->states[1] = take(&a, plan->chunked ? state_bytes(p, plan->most_rows) : 0);
+    w->kept = take(&a, kept_bytes(plan));
     lay_out_products(&w->products, plan, &a);
     return a.used;
 }
@@ -42,13 +43,17 @@ INLINE int panel_rows(const workspace *w) {
     return w->now->task.piece->few ? w->row_count : PANEL_ROWS;
 }
 
-static void attend_once(workspace *w, state s, int64_t first, int64_t end) {
-    int step = panel_rows(w);
-    int panels = (int)fa_blocks(w->row_count, step);
+static void clear_state(const workspace *w, state s) {
     for (int r = 0; r < w->row_count; r += LANES) {
         store(s.max + r, splat(-REAL_MAX));
         store(s.sum + r, splat(0));
     }
+}
+
+static void attend_once(workspace *w, state s, int64_t first, int64_t end) {
+    int step = panel_rows(w);
+    int panels = (int)fa_blocks(w->row_count, step);
+    clear_state(w, s);
     memset(w->started, 0, (size_t)panels);
     (w->now->task.piece->few ? attend_few : attend_many)(w, s, first & -2, end);
     for (int panel = 0; panel < panels; panel++) {
@@ -125,6 +130,11 @@ static void run_piece(workspace *w) {
     (piece->few ? start_few : start_many)(w);
 
     state total = state_at(w->states[0], w->row_count);
+    if (w->problem->weights.data) {
+        clear_state(w, total);
+        write_weights(w, total, first, end);
+        return;
+    }
     int64_t stop = piece->first_key + piece->chunk_keys;
     attend(w, total, first, fa_min(stop, end));
     for (; stop < end; stop += piece->chunk_keys) {
@@ -134,7 +144,7 @@ static void run_piece(workspace *w) {
         merge_states(w, total, part);
     }
     if (piece->parts > 1 && !join_chunks(w, total)) return;
-    (w->problem->weights.data ? write_weights : write_results)(w, total);
+    write_results(w, total);
 }
 
 // Claims a task, and describes it in `a`. NULL when none is left.

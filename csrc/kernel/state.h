@@ -50,6 +50,7 @@ typedef struct {
     bool *started;   // a panel's `out` has been written
     real *queries, *keys, *values, *scores, *bias, *spare, *line;
     void *states[2];
+    char *kept;  // the tiles of an attention map
     wish_list wishes;
 } workspace;
 
