@@ -2,44 +2,65 @@
 
 from __future__ import annotations
 
-import os
-import platform
 import runpy
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import sysconfig
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-UNITS = runpy.run_path("csrc/units.py")
+tools = SimpleNamespace(**runpy.run_path("csrc/toolchain.py"))
 
-
-def machine() -> str:
-    """The CPU family to build for. On macOS, ARCHFLAGS may ask for the other one."""
-    name = (os.environ.get("ARCHFLAGS", "").split() or [platform.machine()])[-1].lower()
-    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
+# _PYTHON_HOST_PLATFORM changes this, for a cross build.
+PLATFORM = sysconfig.get_platform()
+WINDOWS = {"win-amd64": "x86_64", "win-arm64": "aarch64", "win32": "x86"}
 
 
 class BuildTargets(build_ext):
-    def build_extension(self, extension: Extension) -> None:
-        def compile_unit(unit: Any) -> str:
-            (built,) = self.compiler.compile(
-                [f"csrc/{unit.source}"],
-                output_dir=f"{self.build_temp}/{unit.name}",
-                extra_postargs=[*UNITS["COMMON_FLAGS"], "-fno-wrapv", "-g0", *unit.flags],
-            )
-            return str(built)
+    def get_ext_filename(self, fullname: str) -> str:
+        if PLATFORM in WINDOWS:
+            return f"{Path(*fullname.split('.'))}.pyd"
+        return super().get_ext_filename(fullname)
 
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            extension.extra_objects = list(pool.map(compile_unit, UNITS["units"](machine())))
+    def build_extension(self, extension: Extension) -> None:
+        if PLATFORM in WINDOWS:
+            self.build_for_windows(extension)
+            return
+        compiler = self.compiler
+        compiler.compiler_so = command = list(tools.exact(compiler.compiler_so))
+        compiler.linker_so = list(tools.exact(compiler.linker_so))
+        if sys.platform == "darwin":
+            from _osx_support import compiler_fixup
+
+            command = compiler_fixup(command, [])  # as setuptools does, for ARCHFLAGS and the SDK
+        # For a universal binary, the linker takes each architecture's objects and skips the others.
+        extension.extra_objects = tools.compile_core(command, Path(self.build_temp))
         super().build_extension(extension)
+
+    def build_for_windows(self, extension: Extension) -> None:
+        """Call Clang directly, since setuptools knows only MSVC and GCC there."""
+        clang = tools.clang_for_windows(WINDOWS[PLATFORM])
+        command = tools.exact([*clang, *tools.words_of("CPPFLAGS"), *tools.words_of("CFLAGS")])
+        objects = tools.compile_core(command, Path(self.build_temp))
+        flags = [f"-D{name}={value}" for name, value in extension.define_macros]
+        flags += ["-DMS_WIN64"] * (PLATFORM != "win32")  # pyconfig.h may work it out only for MSVC
+        flags += [f"-I{folder}" for folder in (*extension.include_dirs, *self.include_dirs)]
+        flags += [*extension.extra_compile_args, *extension.extra_link_args, "-shared"]
+        flags += tools.exact(tools.words_of("LDFLAGS"))
+        flags += [f"-L{folder}" for folder in self.library_dirs if Path(folder).is_dir()]
+        # Linked apart, because the linker leaves files beside its output that no wheel needs.
+        linked = Path(self.build_temp, "_core.pyd")
+        tools.run(*command, *flags, *extension.sources, *objects, "-lpython3", "-o", linked)
+        destination = Path(self.get_ext_fullpath(extension.name))
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        self.copy_file(str(linked), str(destination))
 
 
 # Hidden visibility leaves the init function as the only export. Nothing needs the other names.
-STRIP = ["-Wl,-x"] if sys.platform == "darwin" else ["-s"]
+STRIP = ["-Wl,-x"] if PLATFORM.startswith("macosx") else ["-s"]
 # Warnings that only the generated code raises.
 CYTHON_NOISE = ["-Wno-sign-compare", "-Wno-unused-parameter"]
 
@@ -52,7 +73,7 @@ core = Extension(
     py_limited_api=True,
     extra_compile_args=["-O2", "-g0", "-fvisibility=hidden", *CYTHON_NOISE],
     extra_link_args=STRIP,
-    libraries=["m", "pthread", "dl"] if sys.platform == "linux" else [],
+    libraries=["m", "pthread", "dl"] if PLATFORM.startswith("linux") else [],
 )
 
 setup(

@@ -60,7 +60,8 @@ static void relax(void) {
 #endif
 }
 
-void fa_pause(int rounds) {
+// One round of spinning between jobs. `rounds` counts those so far.
+static void spin(int rounds) {
     if ((rounds + 1) % FA_ROUNDS_PER_YIELD == 0) fa_os_yield();
     relax();
 }
@@ -175,7 +176,7 @@ static void wait_for_helpers(crew *c, fa_worker *caller, int64_t helpers) {
         int64_t finished = atomic_load(&c->finished);
         if (finished == helpers) return;
         if (fa_os_now() - start < FA_FINISH_SPIN)
-            fa_pause(rounds);
+            spin(rounds);
         else
             nap(caller, &c->finished, finished);
     }
@@ -209,7 +210,7 @@ static void wait_for_seats(void) {
     int64_t start = fa_os_now();
     for (int rounds = 0; fa_os_now() - start < FA_IDLE_SPIN; rounds++) {
         if (atomic_load(seats)) return;
-        fa_pause(rounds);
+        spin(rounds);
     }
     while (!atomic_load(seats)) sleep_at(&pool.idle, seats, 0, FA_FOREVER);
 }

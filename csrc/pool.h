@@ -52,9 +52,6 @@ bool fa_wait_until_at_most(fa_worker *worker, const atomic_int_least64_t *counte
 // Stores a value, and wakes those who wait for it. They see all that was written before.
 void fa_publish(atomic_int_least64_t *counter, int64_t value);
 
-// One round of waiting for another worker. `rounds` counts those so far.
-void fa_pause(int rounds);
-
 void fa_pool_init(void);
 
 #endif

@@ -48,7 +48,7 @@ def get_num_threads() -> int:
 
 
 def show_config() -> None:
-    """Print the version, the kernel set in use and the thread count.
+    """Print the version, the kernel set in use, what each precision uses, and the thread count.
 
     Examples
     --------
@@ -56,13 +56,20 @@ def show_config() -> None:
     >>> fastattn.show_config()  # doctest: +ELLIPSIS
     fastattn ..., NumPy ...
     kernels: ...
+    precision: ...
     threads: ...
     """
     from . import __version__
 
     print(f"fastattn {__version__}, NumPy {np.__version__}")
     print(f"kernels: {_core.selected()} (this CPU can run {', '.join(_core.targets())})")
+    print(f"precision: {', '.join(map(_arithmetic, ('high', 'low')))}")
     print(f"threads: {get_num_threads()}")
+
+
+def _arithmetic(precision: str) -> str:
+    bits = _core.integer_bits(precision)
+    return f'"{precision}" ' + (f"in {bits}-bit integers" if bits else "exact")
 
 
 _threadpoolctl.register_when_imported()

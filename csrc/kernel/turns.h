@@ -24,7 +24,7 @@ static void start_turn(turns *order, int64_t number, const fa_task *task) {
 
 // Says that the task has made its additions for all queries from `query` on.
 static void pass_turn(turns *order, int64_t query) {
-    atomic_store_explicit(&order->plan->progress[order->number], query, memory_order_release);
+    fa_publish(&order->plan->progress[order->number], query);
 }
 
 // Waits until the last `pieces` pieces of this unit, or all earlier tasks if units are chained,
@@ -37,12 +37,8 @@ static bool wait_for_turn(turns *order, int64_t pieces, int64_t query) {
         order->unfinished++;
     int64_t oldest = plan->chained ? 0 : order->number - pieces * order->spacing;
     oldest = fa_max(oldest, order->unfinished);
-    for (int64_t task = order->number - order->spacing; task >= oldest; task -= order->spacing) {
-        for (int rounds = 0; atomic_load(&plan->progress[task]) > query; rounds++) {
-            if (fa_cancelled(order->worker)) return false;
-            fa_pause(rounds);
-        }
-    }
+    for (int64_t task = order->number - order->spacing; task >= oldest; task -= order->spacing)
+        if (!fa_wait_until_at_most(order->worker, &plan->progress[task], query)) return false;
     return true;
 }
 

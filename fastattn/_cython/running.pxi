@@ -1,5 +1,8 @@
 # The thread count, Ctrl-C, and the choice of kernels.
 
+cdef extern from "products.h":
+    int fa_integer_bits(fa_precision)
+
 cdef object chosen_threads = None
 cdef unsigned long main_thread = threading.main_thread().ident
 
@@ -88,3 +91,8 @@ def select(str name):
 
 def selected():
     return fa_selected_target().decode()
+
+
+def integer_bits(precision):
+    """The width of the integers that the selected kernels multiply at a precision; 0 for none."""
+    return fa_integer_bits(<fa_precision>precision_named(precision))

@@ -8,121 +8,197 @@ from __future__ import annotations
 import argparse
 import os
 import runpy
-import shlex
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from emulator import bochs
 
 HERE = Path(__file__).resolve().parent
 CORE = HERE.parents[1] / "csrc"
-UNITS = runpy.run_path(str(CORE / "units.py"))
+TOOLS = runpy.run_path(str(CORE / "toolchain.py"))
+UNITS, run = TOOLS["UNITS"], TOOLS["run"]
 
 WARNINGS = ("-Wall", "-Wextra", "-Werror")
+RELEASE = ("-fPIC", "-DNDEBUG")  # what setuptools adds, so that the machine code is the wheel's
 # With the kernels' forced inlining and unrolling, a sanitized unit takes minutes to compile.
 PLAIN_LOOPS = ("-O1", "-Dalways_inline=unused", "-D_Pragma(x)=", "-Wno-builtin-macro-redefined")
-SANITIZED = (*PLAIN_LOOPS, "-gline-tables-only", "-fno-sanitize-recover=all")
-MEMORY = (*SANITIZED, "-fsanitize=address,undefined")
+DEBUG = (*PLAIN_LOOPS, "-DFA_DEBUG", "-gline-tables-only", "-fno-sanitize-recover=all")
+MEMORY = (*DEBUG, "-fsanitize=address,undefined")
+STATIC = ("-static", "-Wl,--no-warnings")  # about dlopen, which the test never reaches
 WRAP_ALLOCATOR = "-Wl,--wrap=malloc,--wrap=calloc,--wrap=free"
+
+ARM_GCC = ("aarch64-linux-gnu-gcc",)
+ZIG = (sys.executable, "-m", "ziglang", "cc")
+
+CPU_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
+NEEDS_BOCHS = not {"avx512dq", "avx512bw", "avx512vl", "avx512_vnni"} <= CPU_FLAGS
+STAND_INS = (
+    *("-include", str(HERE / "emulator/stand_ins.h")),
+    *["-DFA_STAND_IN_BF16"] * (NEEDS_BOCHS or "avx512_bf16" not in CPU_FLAGS),
+    *["-DFA_STAND_IN_AVX_VNNI"] * (NEEDS_BOCHS or "avx_vnni" not in CPU_FLAGS),
+    *["-DFA_ANY_FLOAT16_TIE"] * NEEDS_BOCHS,
+)
+
+Commands = Sequence[Sequence[object]]
+
+
+def natively(commands: Commands) -> None:
+    for command in commands:
+        run(*command)
+
+
+def on_avx512(commands: Commands) -> None:
+    (bochs.run if NEEDS_BOCHS else natively)(commands)
+
+
+def on_arm(commands: Commands) -> None:
+    """A Cortex-A72 lacks the dot product, so it shows that `neon` does too, and is not offered it."""
+    for *command, kernels in commands:
+        has_dot = "dot" in str(kernels)
+        run("qemu-aarch64", "-cpu", "neoverse-n1" if has_dot else "cortex-a72", *command, kernels)
+        if has_dot:
+            older = ["qemu-aarch64", "-cpu", "cortex-a72", *map(str, command), str(kernels)]
+            if "cannot run" not in subprocess.run(older, capture_output=True, text=True).stderr:
+                raise SystemExit(f"a Cortex-A72 did not refuse {kernels}")
 
 
 @dataclass(frozen=True)
-class Check:
+class Build:
     compiler: tuple[str, ...]
-    kernels: tuple[str, ...]  # the prefixes of the kernel units to build
-    machine: str = "x86_64"
-    flags: tuple[str, ...] = ()
+    flags: tuple[str, ...]
+    #: For each target and type to test, the number of problems. Without any, all is only linked.
+    problems: dict[str, int]
     link_flags: tuple[str, ...] = ()
-    launcher: tuple[str, ...] = ()
-    problems: int = 0  # for each kernel unit; 0 only links
     callers: int = 1
 
 
-CHECKS = {
-    "memory": Check(("clang",), ("avx2",), flags=MEMORY, problems=150),
-    "threads": Check(
-        ("clang",),
-        ("generic_float32",),
-        flags=(*SANITIZED, "-fsanitize=thread"),
-        problems=60,
-        callers=2,
+# The targets that only add products share the rest of their code with another.
+AVX512 = ("avx512_float32", "avx512_float64", "avx512_vnni_float32", "avx512_bf16_float32")
+CHECKS: dict[str, tuple[Callable[[Commands], None], list[Build]]] = {
+    "memory": (natively, [Build(("clang",), MEMORY, {"avx2_float32": 200, "avx2_float64": 100})]),
+    "threads": (
+        natively,
+        [Build(("clang",), (*DEBUG, "-fsanitize=thread"), {"generic_float32": 60}, callers=2)],
     ),
-    "avx512": Check((str(HERE / "emulating-cc"),), ("avx512",), flags=MEMORY, problems=100),
-    "neon": Check(
-        ("aarch64-linux-gnu-gcc",),
-        ("neon",),
-        machine="aarch64",
-        link_flags=("-static", "-Wl,--no-warnings"),  # about dlopen, which the test never reaches
-        launcher=("qemu-aarch64",),
-        problems=40,
+    "avx512": (
+        on_avx512,
+        [
+            Build(("gcc",), RELEASE + STAND_INS, dict.fromkeys((*AVX512, "avx2_vnni_float32"), 12)),
+            Build(("clang",), MEMORY + STAND_INS, {"avx512_vnni_float32": 6}),
+        ],
     ),
-    "clang": Check(("clang",), ("",)),
-    "macos": Check(
-        (sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-macos"), ("",), "aarch64"
+    "neon": (
+        on_arm,
+        [
+            Build(
+                ARM_GCC,
+                RELEASE,
+                {"neon_float32": 30, "neon_float64": 15, "neon_dot_float32": 30},
+                STATIC,
+            )
+        ],
     ),
+    "macos": (natively, [Build((*ZIG, "-target", "aarch64-macos"), RELEASE + PLAIN_LOOPS, {})]),
 }
 
 
-def run(*command: object) -> None:
-    words = [str(word) for word in command]
-    if status := subprocess.run(words).returncode:
-        raise SystemExit(f"exit status {status} from: {shlex.join(words)}")
-
-
-def build(check: Check, folder: Path, jobs: int) -> tuple[Path, list[str]]:
-    """Return the linked file, and the names of the kernel units in it."""
-    sources, kernels, link_flags = {}, [], list(check.link_flags)
-    for unit in UNITS["units"](check.machine):
-        if unit.source.startswith("targets/"):
-            if not unit.name.startswith(check.kernels):
-                link_flags.append(f"-Wl,--defsym=fa_{unit.name}=0")
-                continue
-            kernels.append(unit.name)
-        sources[CORE / unit.source, unit.name] = unit.flags
-    common = [*UNITS["COMMON_FLAGS"], *WARNINGS, *check.flags]
-    common += ["-fPIC"] * (not check.problems)
-
-    def compile_one(unit: tuple[Path, str]) -> Path:
-        built = folder / f"{unit[1]}.o"
-        run(*check.compiler, *common, *sources[unit], "-c", unit[0], "-o", built)
-        return built
-
+def each(function: Callable[[Any], Any], items: Sequence[Any], jobs: int) -> list[Any]:
     with ThreadPoolExecutor(jobs) as pool:
-        inputs = list(pool.map(compile_one, sources))
-    if check.problems:
-        run(*check.compiler, "-r", "-nostdlib", WRAP_ALLOCATOR, *inputs, "-o", folder / "core.o")
-        rest = [*common, f"-I{CORE}", folder / "core.o", *sorted(HERE.glob("*.c"))]
+        return list(pool.map(function, items))
+
+
+def units_of(build: Build) -> tuple[list[Any], list[str]]:
+    """Return the units to compile, and the names of the kernels that no test here will reach."""
+    machine = TOOLS["machine_of"](build.compiler)
+    if not build.problems:
+        return UNITS["units"](machine), []
+    tested = [name.rpartition("_") for name in build.problems]
+    bases = {name: target.base for name, target in UNITS["TARGETS"][machine].items()}
+    reached = {f"{bases.get(target) or target}_{real}" for target, _, real in tested}
+    units = UNITS["units"](machine, targets=[target for target, _, _ in tested])
+    idle = [x.name for x in units if x.source.startswith("targets/") and x.name not in reached]
+    return [x for x in units if x.name not in idle], idle
+
+
+def link(build: Build, folder: Path, jobs: int) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    units, idle = units_of(build)
+    compiler = [*build.compiler, *UNITS["COMMON_FLAGS"], *WARNINGS, *build.flags]
+
+    def compile_unit(unit: Any) -> Path:
+        flags = TOOLS["spelled_for"](build.compiler, unit.flags)
+        run(*compiler, *flags, "-c", CORE / unit.source, "-o", folder / f"{unit.name}.o")
+        return folder / f"{unit.name}.o"
+
+    objects = each(compile_unit, units, jobs)
+    if build.problems:
+        run(*build.compiler, "-r", "-nostdlib", WRAP_ALLOCATOR, *objects, "-o", folder / "core.o")
+        rest = [f"-I{CORE}", folder / "core.o", *sorted(HERE.glob("*.c"))]
+        rest += [f"-Wl,--defsym=fa_{name}=0" for name in idle]
     else:
-        rest = ["-shared", *inputs]
-    run(*check.compiler, *rest, *link_flags, "-lm", "-pthread", "-o", folder / "linked")
-    return folder / "linked", kernels
+        rest = ["-shared", *objects]
+    run(*compiler, *rest, *build.link_flags, "-lm", "-pthread", "-o", folder / "linked")
+    return folder / "linked"
+
+
+def check_headers(jobs: int) -> None:
+    """Parse each header alone. One that is named after a target gets that target's flags."""
+    targets = {
+        name: (f"--target={machine}-linux-gnu", *target.flags)
+        for machine, known in UNITS["TARGETS"].items()
+        for name, target in known.items()
+    }
+    flags = (*UNITS["COMMON_FLAGS"], "-Werror", "-fsyntax-only", "-xc")
+
+    def parses(header: Path) -> bool:
+        command = ["clang", *flags, *targets.get(header.stem, ()), str(header)]
+        return subprocess.run(command).returncode == 0
+
+    headers = sorted(CORE.rglob("*.h"))
+    if broken := [
+        str(x) for x, ok in zip(headers, each(parses, headers, jobs), strict=True) if not ok
+    ]:
+        raise SystemExit(f"these do not parse alone: {' '.join(broken)}")
+    print(f"headers: each of {len(headers)} parses alone")
+
+
+def check(name: str, folder: Path, arguments: argparse.Namespace) -> None:
+    launch, builds = CHECKS[name]
+    start, commands = time.monotonic(), []
+    for number, build in enumerate(builds):
+        program = link(build, folder / f"{name}-{number}", arguments.jobs)
+        for kernels, count in build.problems.items():
+            count = arguments.problems or count
+            commands.append([program, arguments.first, count, build.callers, kernels])
+    print(f"{name}: built in {time.monotonic() - start:.0f} s", flush=True)
+    launch(commands)
 
 
 def main() -> None:
+    names = ["headers", *CHECKS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checks", nargs="*", help=f"any of {', '.join(CHECKS)}; default: all")
+    parser.add_argument("checks", nargs="*", help=f"any of {', '.join(names)}; default: all")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="compilers at once")
     parser.add_argument("--first", type=int, default=0, help="the first problem's seed")
-    parser.add_argument("--problems", type=int, help="how many for each kernel unit")
+    parser.add_argument("--problems", type=int, help="how many for each target and type")
     parser.add_argument("--keep", type=Path, help="a folder to build in, which is kept")
     arguments = parser.parse_args()
-    if unknown := set(arguments.checks) - set(CHECKS):
+    if unknown := set(arguments.checks) - set(names):
         parser.error(f"there is no check named {', '.join(sorted(unknown))}")
 
     with tempfile.TemporaryDirectory() as scratch:
-        for name in arguments.checks or CHECKS:
-            check, start = CHECKS[name], time.monotonic()
-            folder = (arguments.keep or Path(scratch)) / name
-            folder.mkdir(parents=True, exist_ok=True)
-            program, kernels = build(check, folder, arguments.jobs)
-            built = time.monotonic() - start
-            print(f"{name}: built {', '.join(kernels)} in {built:.0f} s", flush=True)
-            if check.problems:
-                count = arguments.problems or check.problems
-                run(*check.launcher, program, arguments.first, count, check.callers, *kernels)
+        for name in arguments.checks or names:
+            if name == "headers":
+                check_headers(arguments.jobs)
+            else:
+                check(name, (arguments.keep or Path(scratch)).resolve(), arguments)
 
 
 if __name__ == "__main__":

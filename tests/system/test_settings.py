@@ -203,6 +203,10 @@ def test_show_config(target, capsys):
     fastattn.show_config()
     words = capsys.readouterr().out.replace(",", " ").split()
     assert {fastattn.__version__, target, str(fastattn.get_num_threads())} <= set(words)
+    if target != "generic":
+        assert '"low" in 8-bit integers' in " ".join(words)
+    else:
+        assert '"high" exact "low" exact' in " ".join(words)
 
 
 def test_the_module_runs_checks_and_times_a_call():
