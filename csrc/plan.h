@@ -10,7 +10,7 @@
 
 #include "kernel_table.h"
 #include "products.h"
-#include "sequence.h"
+#include "survey.h"
 
 // The few-query kernel's limits. Its keys lie across the lanes of a score tile.
 enum { FA_FEW_ROWS = 16, FA_FEW_KEYS = 128 };
@@ -55,7 +55,7 @@ struct fa_plan {
     int64_t count, capacity;
     int64_t most_rows, most_keys;  // of any task; the rows are those of all its KV heads
     int most_kv_heads;
-    fa_array summaries[2];
+    fa_survey survey;
 
     // Forward.
     fa_product_choice products;

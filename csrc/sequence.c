@@ -1,8 +1,8 @@
 #include "sequence.h"
 
-#include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
+
+#include "survey.h"
 
 int64_t fa_batch_size(const fa_batch *batch) {
     int64_t size = 1;
@@ -24,14 +24,22 @@ int64_t fa_integer(const fa_array *array, const fa_batch *batch, const int64_t *
     return otherwise;
 }
 
-void fa_open_sequence(fa_sequence *s, const fa_problem *p, const fa_array *summaries,
+void fa_open_sequence(fa_sequence *s, const fa_problem *p, const fa_survey *survey,
                       int64_t number) {
-    s->problem = p, s->summaries = summaries, s->number = number;
+    s->problem = p;
+    s->survey = survey;
+    s->number = number;
     fa_unravel(&p->batch, number, s->index);
-    s->first_query = s->first_key = 0, s->queries = p->queries, s->keys = p->keys;
+    s->first_query = 0;
+    s->first_key = 0;
+    s->queries = p->queries;
+    s->keys = p->keys;
     if (p->query_starts) {
-        s->first_query = p->query_starts[number], s->first_key = p->key_starts[number];
+        s->first_query = p->query_starts[number];
         s->queries = p->query_starts[number + 1] - s->first_query;
+    }
+    if (p->key_starts) {
+        s->first_key = p->key_starts[number];
         s->keys = p->key_starts[number + 1] - s->first_key;
     }
     // The lengths lie in the caller's memory, where another thread could change them after the
@@ -85,7 +93,7 @@ static summary scan(const char *mask, ptrdiff_t step, int64_t keys) {
 
 // A stored summary is one word: 31 bits for each end, `holes`, and a bit that says it is there.
 // Threads that scan a row at the same time store the same word.
-static summary recall(atomic_uint_least64_t *slot, const char *mask, ptrdiff_t step, int64_t keys) {
+static summary recall(fa_summary *slot, const char *mask, ptrdiff_t step, int64_t keys) {
     uint64_t word = atomic_load_explicit(slot, memory_order_relaxed);
     if (word) return (summary){(int64_t)(word >> 33), (int64_t)(word >> 2) & INT32_MAX, word & 2};
     summary found = scan(mask, step, keys);
@@ -94,39 +102,82 @@ static summary recall(atomic_uint_least64_t *slot, const char *mask, ptrdiff_t s
     return found;
 }
 
-// Narrows each row's band to what the mask keeps. Returns whether any row has holes.
+static inline void narrow_row(fa_row *row, summary kept) {
+    row->first = fa_max(row->first, kept.first);
+    row->end = fa_min(row->end, kept.end);
+}
+
+// Narrows each row's band to what an array mask keeps. Returns whether any row has holes.
 static bool apply_mask(const fa_sequence *s, int which, fa_row *rows, int count) {
-    const fa_array *mask = &s->problem->masks[which], *stored = &s->summaries[which];
-    const char *base = fa_by_query(mask, s), *last = NULL;
+    const fa_array *mask = &s->problem->masks[which];
+    const fa_array *stored = &s->survey->masks[which];
+    const char *base = fa_by_query(mask, s);
     char *slots = stored->data ? fa_by_query(stored, s) : NULL;
+    const char *last = NULL;
     summary kept = {0};
     bool holes = false;
     for (fa_row *row = rows; row < rows + count; row++) {
-        const char *line = base + fa_row_offset(mask, row);
-        if (line != last && slots)
+        const char *bools = base + fa_row_offset(mask, row);
+        if (bools != last && slots)
             kept =
-                recall((void *)(slots + fa_row_offset(stored, row)), line, mask->column, s->keys);
-        else if (line != last)
-            kept = scan(line, mask->column, s->keys);
-        last = line;
-        row->first = fa_max(row->first, kept.first), row->end = fa_min(row->end, kept.end);
+                recall((void *)(slots + fa_row_offset(stored, row)), bools, mask->column, s->keys);
+        else if (bools != last)
+            kept = scan(bools, mask->column, s->keys);
+        last = bools;
+        narrow_row(row, kept);
         holes |= kept.holes;
     }
     return holes;
 }
 
+static summary scan_line(fa_line line, int64_t keys) {
+    int64_t end = fa_line_end(line, keys);
+    int64_t first = fa_next_kept(line, 0, end);
+    return (summary){first, end, line.count != 1 && fa_next_hidden(line, first, end) < end};
+}
+
+// The same for a Mask. It also gives each row its line.
+static bool apply_lines(const fa_sequence *s, fa_row *rows, int count) {
+    const fa_structure *mask = s->problem->structure;
+    const char *entries = fa_by_query(&mask->entries, s);
+    summary kept = {0};
+    bool holes = false;
+    for (fa_row *row = rows; row < rows + count; row++) {
+        row->line = fa_read_line(mask, entries + fa_row_offset(&mask->entries, row));
+        if (row == rows || !fa_same_line(row->line, row[-1].line))
+            kept = scan_line(row->line, s->keys);
+        narrow_row(row, kept);
+        holes |= kept.holes;
+    }
+    return holes;
+}
+
+static void number_rows(const fa_sequence *s, int64_t kv_head, int64_t first_row, int count,
+                        fa_row *rows) {
+    const fa_problem *p = s->problem;
+    const int64_t *picked = p->picked;
+    int64_t keys = s->live_keys;
+    int64_t group = p->heads / p->kv_heads;
+    int64_t number = first_row / group;
+    int64_t member = first_row % group;
+    for (fa_row *row = rows; row < rows + count; row++) {
+        row->query = picked ? picked[number] : number;
+        row->head = kv_head * group + member;
+        row->first = 0;
+        row->end = keys;
+        if (++member < group) continue;
+        member = 0;
+        number++;
+    }
+}
+
 fa_band fa_describe_rows(const fa_sequence *s, int64_t kv_head, int64_t first_row, int count,
                          fa_row *rows) {
+    FA_ASSERT(s->survey && first_row >= 0 && count > 0);
     const fa_problem *p = s->problem;
-    int64_t group = p->heads / p->kv_heads, number = first_row / group, member = first_row % group;
-    const int64_t *picked = p->picked, keys = s->live_keys;
-    for (fa_row *row = rows; row < rows + count; row++) {
-        *row = (fa_row){picked ? picked[number] : number, kv_head * group + member, 0, keys};
-        if (++member == group) member = 0, number++;
-    }
-    fa_band band = {0, s->live_keys, 0, s->live_keys, {false, false}};
-    if (!(p->has_left || p->has_right || p->q_lengths.data || p->masks[0].data || p->masks[1].data))
-        return band;
+    number_rows(s, kv_head, first_row, count, rows);
+    fa_band band = {.end = s->live_keys, .common_end = s->live_keys};
+    if (!fa_has_bands(p)) return band;
 
     for (fa_row *row = rows; row < rows + count; row++) {
         fa_query_band(s, row->query, &row->first, &row->end);
@@ -134,36 +185,37 @@ fa_band fa_describe_rows(const fa_sequence *s, int64_t kv_head, int64_t first_ro
     }
     for (int which = 0; which < 2; which++)
         if (p->masks[which].data) band.holes[which] = apply_mask(s, which, rows, count);
-    band.first = s->live_keys, band.end = 0;
+    band.line_holes = fa_has_lines(p) && apply_lines(s, rows, count);
+
+    band.first = s->live_keys;
+    band.end = 0;
     for (const fa_row *row = rows; row < rows + count; row++) {
         band.common_first = fa_max(band.common_first, row->first);
         band.common_end = fa_min(band.common_end, row->end);
         if (row->first >= row->end) continue;
-        band.first = fa_min(band.first, row->first), band.end = fa_max(band.end, row->end);
+        band.first = fa_min(band.first, row->first);
+        band.end = fa_max(band.end, row->end);
     }
+    band.gaps = band.line_holes || (fa_has_lines(p) && band.common_first >= band.common_end);
     return band;
 }
 
-// Gives the summaries an axis only where the mask has one.
-static ptrdiff_t add_axis(ptrdiff_t *bytes, ptrdiff_t mask_stride, int64_t size) {
-    ptrdiff_t stride = mask_stride ? *bytes : 0;
-    if (mask_stride) *bytes *= size;
-    return stride;
-}
+int64_t fa_kept_keys(const fa_sequence *s, const fa_row *row, int64_t first, int64_t end) {
+    int64_t band_first, band_end;
+    fa_query_band(s, row->query, &band_first, &band_end);
+    first = fa_max(first, band_first);
+    end = fa_min(end, band_end);
+    if (first >= end || !fa_has_lines(s->problem)) return fa_max(end - first, 0);
 
-bool fa_summarize_masks(const fa_problem *p, fa_array summaries[2]) {
-    summaries[0].data = summaries[1].data = NULL;
-    for (int which = 0; which < 2; which++) {
-        const fa_array *mask = &p->masks[which];
-        fa_array *stored = &summaries[which];
-        if (!mask->data || !mask->column || p->keys > INT32_MAX) continue;
-        ptrdiff_t bytes = sizeof(atomic_uint_least64_t);
-        stored->row = add_axis(&bytes, mask->row, p->queries);
-        stored->head = add_axis(&bytes, mask->head, p->heads);
-        for (int axis = 0; axis < p->batch.axes; axis++)
-            stored->batch[axis] = add_axis(&bytes, mask->batch[axis], p->batch.sizes[axis]);
-        if (!bytes || (bytes > 1 << 20 && p->keys < 800)) continue;
-        if (!(stored->data = calloc((size_t)bytes, 1))) return false;
+    const fa_structure *mask = s->problem->structure;
+    fa_line line =
+        fa_read_line(mask, fa_by_query(&mask->entries, s) + fa_row_offset(&mask->entries, row));
+    int64_t kept = 0;
+    for (int64_t key = fa_next_kept(line, first, end); key < end;) {
+        // A short run costs about as much as a long gap would.
+        int64_t stop = fa_next_hidden(line, fa_min(key + FA_LONG_GAP, end), end);
+        kept += stop - key;
+        key = fa_next_kept(line, stop, end);
     }
-    return true;
+    return kept;
 }

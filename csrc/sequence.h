@@ -3,10 +3,15 @@
 #define FASTATTN_SEQUENCE_H
 
 #include "fastattn.h"
+#include "integers.h"
+#include "mask_line.h"
+#include "tuning/masks.h"
+
+typedef struct fa_survey fa_survey;
 
 typedef struct {
     const fa_problem *problem;
-    const fa_array *summaries;  // one for each mask: see fa_summarize_masks
+    const fa_survey *survey;  // may be NULL where no rows are described
     int64_t number, index[FA_MAX_AXES];
     int64_t first_query, first_key;  // in the arrays: 0 unless sequences are packed
     int64_t queries, keys;           // padding included
@@ -18,22 +23,60 @@ typedef struct {
 typedef struct {
     int64_t query, head;
     int64_t first, end;  // no key outside these is visible
+    fa_line line;        // if the problem has a Mask
 } fa_row;
 
 // What a run of rows can see.
 typedef struct {
     int64_t first, end;                // keys in some row's band
     int64_t common_first, common_end;  // keys in every row's band
-    bool holes[2];                     // the mask hides keys inside a band too
+    bool holes[2];                     // an array mask hides keys inside a row's band too
+    bool line_holes;                   // a Mask does
+    bool gaps;                         // a Mask may hide keys of first..end from all the rows
+
+    // The walk's own notes, which start as zeros.
+    int64_t gap_first, gap_end;          // the last gap that it found
+    bool bias_is_known;                  // the rest is filled in: see kernel/faint.h
+    bool zero_bias;                      // the bias is 0 on the clear keys
+    int64_t clear_first, clear_end;      // keys that lie between every row's faint ends
+    int64_t weighty_first, weighty_end;  // no key outside these has weight in any row
 } fa_band;
 
-static inline int64_t fa_min(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t fa_max(int64_t a, int64_t b) { return a > b ? a : b; }
-static inline int64_t fa_clamp(int64_t x, int64_t low, int64_t high) {
-    return fa_min(fa_max(x, low), high);
+static inline bool fa_has_lines(const fa_problem *p) {
+    return p->structure && p->structure->entries.data;
 }
-static inline int64_t fa_blocks(int64_t count, int64_t size) { return (count + size - 1) / size; }
-static inline int64_t fa_round_up(int64_t x, int64_t step) { return fa_blocks(x, step) * step; }
+
+static inline fa_bias_kind fa_bias_kind_of(const fa_problem *p) {
+    return p->structure ? p->structure->bias_kind : FA_NO_BIAS;
+}
+
+// Whether some row's band may lack a live key.
+static inline bool fa_has_bands(const fa_problem *p) {
+    return p->has_left || p->has_right || p->q_lengths.data || p->masks[0].data ||
+           p->masks[1].data || fa_has_lines(p);
+}
+
+// Whether a tile may hold a key that one of its rows does not see.
+static inline bool fa_may_hide(const fa_problem *p) {
+    return fa_has_bands(p) || p->bias.data || fa_bias_kind_of(p);
+}
+
+// Whether to look for keys whose bias leaves them no weight: see kernel/faint.h.
+static inline bool fa_may_have_faint_keys(const fa_problem *p) {
+    return p->bias.data && p->bias.column && p->keys >= FA_FAINT_KEYS && p->keys <= INT32_MAX &&
+           p->queries * (p->heads / p->kv_heads) >= FA_FAINT_ROWS;
+}
+
+// The gradient of part 0 or 1 of the bias, of whichever kind. NULL if it is not wanted.
+static inline const fa_array *fa_bias_gradient(const fa_problem *p, int part) {
+    const fa_array *gradient = part ? NULL : &p->d_bias;
+    if (fa_bias_kind_of(p)) gradient = &p->structure->d_parts[part];
+    return gradient && gradient->data ? gradient : NULL;
+}
+
+static inline bool fa_wants_bias_gradient(const fa_problem *p) {
+    return fa_bias_gradient(p, 0) || fa_bias_gradient(p, 1);
+}
 
 static inline ptrdiff_t fa_type_size(fa_type type) {
     return type == FA_FLOAT32                       ? 4
@@ -67,7 +110,7 @@ void fa_unravel(const fa_batch *batch, int64_t number, int64_t *index);
 int64_t fa_integer(const fa_array *array, const fa_batch *batch, const int64_t *index,
                    int64_t otherwise);
 
-void fa_open_sequence(fa_sequence *s, const fa_problem *problem, const fa_array *summaries,
+void fa_open_sequence(fa_sequence *s, const fa_problem *problem, const fa_survey *survey,
                       int64_t number);
 
 // The keys that positions and lengths leave to a query, masks aside. Both ends rise with the query.
@@ -77,9 +120,8 @@ void fa_query_band(const fa_sequence *s, int64_t query, int64_t *first, int64_t 
 fa_band fa_describe_rows(const fa_sequence *s, int64_t kv_head, int64_t first_row, int count,
                          fa_row *rows);
 
-// Sets up, for each mask, an array that remembers the band of each of its rows, so that the heads
-// and tasks that share a row scan it once. A mask gets none if that would take over 1% of its size
-// and over 1 MB. The caller frees each `data`, even after failure.
-bool fa_summarize_masks(const fa_problem *problem, fa_array summaries[2]);
+// About how many of the keys first..end are computed for a query of a head, by its position and its
+// line of a Mask. It takes time in proportion to the runs. Array masks are not looked at.
+int64_t fa_kept_keys(const fa_sequence *s, const fa_row *row, int64_t first, int64_t end);
 
 #endif

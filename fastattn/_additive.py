@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from . import _core
+from ._biases import BiasInput
+from ._mask import MaskInput
 from ._types import Input, Result, Window
 
 
@@ -13,9 +15,9 @@ def additive_attention(
     w: Input,
     *,
     causal: bool = False,
-    mask: Input | None = None,
+    mask: MaskInput | None = None,
     key_mask: Input | None = None,
-    bias: Input | None = None,
+    bias: BiasInput | None = None,
     window: Window | None = None,
     q_offset: Input | None = None,
     kv_lengths: Input | None = None,
@@ -31,7 +33,8 @@ def additive_attention(
     w : array_like, (D,)
         Like `bias`, it never promotes the result.
     causal, mask, key_mask, bias, window, q_offset, kv_lengths, threads
-        As in `attention`, but with no head axis: a mask broadcasts to (..., L, S).
+        As in `attention`, but with no head axis: a mask broadcasts to (..., L, S). A `Mask`
+        drops a head axis of size 1.
 
     Returns
     -------
@@ -54,9 +57,9 @@ def additive_attention_weights(
     *,
     rows: Input | slice | None = None,
     causal: bool = False,
-    mask: Input | None = None,
+    mask: MaskInput | None = None,
     key_mask: Input | None = None,
-    bias: Input | None = None,
+    bias: BiasInput | None = None,
     window: Window | None = None,
     q_offset: Input | None = None,
     kv_lengths: Input | None = None,

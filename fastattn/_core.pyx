@@ -131,15 +131,16 @@ cdef int run_backward(Problem p, out, stats, d_out, d_lse, dict wanted) except -
     if d_lse is not None:
         take_by_row(p, "d_lse", d_lse, &c.d_lse, 0)
 
-    # The kernels add, and only in their own type.
+    # The kernels add, in their own type or in float64.
     cdef Array gradient, total
     cdef dict totals = {}
     for name, gradient in wanted.items():
-        total = gradient if gradient.kind == c.arithmetic else allocate(gradient.shape, c.arithmetic, False)
+        kind = summing_kind(p, name, gradient)
+        total = gradient if gradient.kind == kind else allocate(gradient.shape, kind, False)
         overwrite(total, None, c.runner)
         totals[name] = total
-        if name == "bias":
-            p.broadcast("d_bias", &c.d_bias, total, True, True, True)
+        if name in inputs_of(p, "bias"):
+            place_bias_gradient(p, name, total)
         elif name == "sinks":
             p.broadcast("d_sinks", &c.d_sinks, total, True, False, False)
         else:
@@ -159,10 +160,11 @@ def gradients(q, k, v, dict options not None, out, stats, d_out, names):
     """Return a dict of new arrays: the gradients of the inputs with these names."""
     cdef Problem p = describe(q, k, v, from_dict(options), True)
     cdef dict wanted = {
-        name: allocate(p.inputs[name].shape, (<Array>p.inputs[name]).kind, False) for name in names
+        part: allocate(p.inputs[part].shape, (<Array>p.inputs[part]).kind, False)
+        for name in names for part in inputs_of(p, name)
     }
     run_backward(p, out, stats, d_out, None, wanted)
-    return {name: wanted[name].numpy() for name in wanted}
+    return {name: join_gradient(p, name, [wanted[part].numpy() for part in inputs_of(p, name)]) for name in names}
 
 
 def backward(q, k, v, dict options not None, out, stats, d_out, d_lse, dq, dk, dv, d_bias, d_sinks):
@@ -170,8 +172,11 @@ def backward(q, k, v, dict options not None, out, stats, d_out, d_lse, dq, dk, d
     cdef Problem p = describe(q, k, v, from_dict(options), True)
     cdef dict wanted = {}
     for name, x in (("q", dq), ("k", dk), ("v", dv), ("bias", d_bias), ("sinks", d_sinks)):
-        if x is not None:
-            wanted[name] = p.take_result(f"the gradient of {name}", x, p.inputs[name].shape, -1)
+        if x is None:
+            continue
+        for part, array in zip(inputs_of(p, name), split_gradient(p, name, x), strict=True):
+            if array is not None:
+                wanted[part] = p.take_result(f"the gradient of {part}", array, p.inputs[part].shape, -1)
     run_backward(p, out, stats, d_out, d_lse, wanted)
 
 

@@ -7,6 +7,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ._biases import GridBias, RelativeBias, StructuredBias
+from ._mask import Mask
+
 __all__ = ["attention"]
 
 _Floats = NDArray[np.float64]
@@ -19,9 +22,9 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | Mask | None = None,
     key_mask: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
+    bias: ArrayLike | RelativeBias | GridBias | None = None,
     window: tuple[int | None, int | None] | None = None,
     q_offset: ArrayLike | None = None,
     kv_lengths: ArrayLike | None = None,
@@ -31,6 +34,7 @@ def attention(
     dropout: float = 0.0,
     seed: int | None = None,
     layout: Literal["HLD", "LHD"] = "HLD",
+    precision: Literal["highest", "high", "low"] = "highest",
     return_lse: bool = False,
 ) -> Any:
     """Compute what `fastattn.attention` computes, one head's L x S scores at a time.
@@ -44,6 +48,8 @@ def attention(
         As in `fastattn.attention`, which checks them more thoroughly.
     softcap, alibi_slopes, sinks, dropout, seed, layout, return_lse
         Likewise.
+    precision : str
+        It is checked, and the result is exact whichever it names.
 
     Returns
     -------
@@ -62,6 +68,8 @@ def attention(
     """
     if layout not in ("HLD", "LHD"):
         raise ValueError(f"layout must be 'HLD' or 'LHD', not {layout!r}")
+    if not isinstance(precision, str) or precision not in ("highest", "high", "low"):
+        raise ValueError(f"precision must be 'highest', 'high' or 'low', not {precision!r}")
     arrays = [np.asarray(x) for x in (q, k, v)]
     wide = any(x.dtype.kind in "biu" or x.dtype.itemsize > 4 for x in arrays)
     ndim = max(x.ndim for x in arrays)
@@ -76,6 +84,7 @@ def attention(
     left, right = (None, None) if window is None else window
     if q_offset is None:
         uses_positions = causal or window is not None or alibi_slopes is not None
+        uses_positions = uses_positions or isinstance(bias, RelativeBias)
         if kv_lengths is not None and L > 1 and uses_positions:
             raise ValueError(
                 "q_offset is required with kv_lengths and several queries: 0 for a right-padded "
@@ -84,8 +93,10 @@ def attention(
         q_offset = lengths - L
     offsets = np.broadcast_to(q_offset, batch)
     key_mask = np.broadcast_to(True if key_mask is None else key_mask, (*batch, S))
+    if isinstance(mask, Mask):
+        surplus = max(len(mask.shape) - len(batch) - 3, 0)
+        mask = mask.to_dense().squeeze(tuple(range(surplus)))
     mask = np.broadcast_to(True if mask is None else mask, (*batch, H, L, S))
-    bias = None if bias is None else np.broadcast_to(bias, mask.shape)
     slopes = np.broadcast_to(0.0 if alibi_slopes is None else alibi_slopes, (*batch, H))
     sinks = np.broadcast_to(-np.inf if sinks is None else sinks, (*batch, H))
     if dropout and seed is None:
@@ -113,8 +124,9 @@ def attention(
                     s = s - float(slopes[head]) * np.abs(p.astype(float) - j)
                 visible = keep & mask[head]
                 if bias is not None:
-                    s = _add_bias(s, bias[head].astype(float), np.float64 if wide else np.float32)
-                    visible = visible & (bias[head] != -np.inf)
+                    added = _bias_of_head(bias, mask.shape, head, p)
+                    s = _add_bias(s, added, np.float64 if wide else np.float32)
+                    visible = visible & (added != -np.inf)
                 weights, lse[head] = _softmax(np.where(visible, s, -np.inf), float(sinks[head]))
                 if dropout and seed is not None:
                     weights *= _survivors(seed, number, h, L, S, dropout) / (1 - dropout)
@@ -131,6 +143,28 @@ def _heads_first(x: NDArray[Any], layout: str) -> _Floats:
     if x.ndim == 2:
         return x[None].astype(np.float64)
     return (x.swapaxes(-3, -2) if layout == "LHD" else x).astype(np.float64)
+
+
+def _bias_of_head(
+    bias: ArrayLike | StructuredBias, shape: tuple[int, ...], head: tuple[int, ...], p: NDArray[Any]
+) -> _Floats:
+    """Return one head's L x S bias. `shape` is (..., H, L, S), and `p` a column of positions."""
+
+    def of_head(x: Any, axes: tuple[int, ...]) -> _Floats:
+        return np.broadcast_to(x, (*axes, np.shape(x)[-1]))[head].astype(np.float64)
+
+    j = np.arange(shape[-1])
+    if isinstance(bias, RelativeBias):
+        table = of_head(bias.table, shape[:-2])
+        n = len(table) // 2
+        return table[np.clip(j - p, -n, n).astype(np.int64) + n]
+    if isinstance(bias, GridBias):
+        by_row, by_column = (of_head(x, shape[:-1]) for x in (bias.by_row, bias.by_column))
+        rows, columns = by_row.shape[1], by_column.shape[1]
+        if rows * columns != len(j):
+            raise ValueError(f"bias has a grid of {rows} by {columns}, but there are {len(j)} keys")
+        return _add_bias(by_row[:, j // columns], by_column[:, j % columns], np.float64)
+    return np.broadcast_to(np.asarray(bias), shape)[head].astype(np.float64)
 
 
 def _add_bias(s: _Floats, bias: _Floats, sums: type[np.floating[Any]]) -> _Floats:

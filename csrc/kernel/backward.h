@@ -15,18 +15,41 @@ static void wish_for_block(gradient_space *g, int64_t first_row) {
                           BACKWARD_ROWS, 0, i < 2 ? p->features : p->value_features);
 }
 
-// False if cancelled.
-static bool backward_rows(gradient_space *g, int64_t first_row) {
+// The sums for dq go on from what earlier keys have left there, so that the size of a block of keys
+// changes no bit. A dq of a wider type cannot be carried in scratch, and is added to instead.
+static void load_dq(gradient_space *g, const matrix *dq, const ptrdiff_t *offsets) {
+    if (dq->type == REAL_TYPE)
+        pack(by_rows(g->dq, g->key_stride), dq, offsets, g->row_count);
+    else
+        memset(g->dq, 0, sizeof(real) * (size_t)g->row_count * (size_t)g->key_stride);
+}
+
+static void store_dq(gradient_space *g, const matrix *dq, const ptrdiff_t *offsets) {
+    if (dq->type == REAL_TYPE) {
+        unpack(dq, offsets, g->row_count, g->dq, g->key_stride, NULL);
+        return;
+    }
+    for (int r = 0; r < g->row_count; r++)
+        add_line(dq->type, (char *)dq->data + offsets[r], dq->column,
+                 g->dq + (ptrdiff_t)r * g->key_stride, dq->columns, 1);
+}
+
+// One block of rows against the task's keys. `next_row` starts the block to prefetch, or is
+// negative. False if cancelled.
+static bool backward_rows(gradient_space *g, int64_t first_row, int64_t next_row) {
     const fa_problem *p = g->problem;
     fa_band band =
         fa_describe_rows(&g->sequence, g->task.kv_head, first_row, g->row_count, g->rows);
     if (band.first >= g->end_key || band.end <= g->first_key) return true;
     if (fa_cancelled(g->worker)) return false;
+    walk path = start_walk(&g->sequence, g->rows, g->row_count, &band, BACKWARD_ROWS, g->first_key,
+                           g->end_key, BACKWARD_KEYS);
+    if (next_key(&path) >= g->end_key) return true;
     load_row_sums(g);
     confine_d_out(g);
     load_queries(g);
-    wish_for_block(g, first_row - BACKWARD_ROWS);
-    bool shares = p->dq.data || p->d_bias.data;
+    wish_for_block(g, next_row);
+    bool shares = p->dq.data || fa_wants_bias_gradient(p);
     if (shares && !wait_for_turn(&g->order, g->task.piece->part, g->rows[0].query)) return false;
 
     ptrdiff_t offsets[BACKWARD_ROWS];
@@ -34,7 +57,7 @@ static bool backward_rows(gradient_space *g, int64_t first_row) {
     if (p->dq.data) {
         dq = queries_of(&p->dq, &g->sequence, p->features);
         find_rows(offsets, &p->dq, g->rows, g->row_count);
-        pack(by_rows(g->dq, g->key_stride), &dq, offsets, g->row_count);
+        load_dq(g, &dq, offsets);
     }
     tile t = {.sequence = &g->sequence,
               .rows = g->rows,
@@ -46,77 +69,54 @@ static bool backward_rows(gradient_space *g, int64_t first_row) {
               .bias = g->bias,
               .spare = g->spare,
               .cap_slopes = g->cap_slopes};
-    walk path = start_walk(&g->sequence, g->rows, g->row_count, &band, 1, g->first_key, g->end_key,
-                           BACKWARD_KEYS);
     while (advance(&path))
-        if (open_tile(&t, path.first, path.end)) backward_tile(g, &t);
-    if (p->dq.data) unpack(&dq, offsets, g->row_count, g->dq, g->key_stride, NULL);
+        for (int64_t from = path.first; open_part(&t, &from, path.end);) backward_tile(g, &t);
+    if (p->dq.data) store_dq(g, &dq, offsets);
     return true;
 }
 
 static void add_to_keys(const gradient_space *g, const fa_array *gradient, const real *sums,
                         int columns, real factor) {
     if (!gradient->data) return;
-    char *line = fa_by_key(gradient, &g->sequence, g->task.kv_head);
-    ptrdiff_t step = gradient->column;
-    for (int64_t key = g->first_key; key < g->end_key; key++, sums += padded(columns)) {
-        for (int c = 0; c < columns; c += LANES) {
-            char *at = line + key * gradient->row + c * step;
-            vec sum =
-                fmadd(load(sums + c), splat(factor), read_vector(REAL_TYPE, at, step, columns - c));
-            write_vector(REAL_TYPE, at, step, columns - c, sum);
-        }
-    }
+    char *to = fa_by_key(gradient, &g->sequence, g->task.kv_head);
+    for (int64_t key = g->first_key; key < g->end_key; key++, sums += padded(columns))
+        add_line(gradient->type, to + key * gradient->row, gradient->column, sums, columns, factor);
 }
 
-// The end of the piece's rows whose positions let them see a key before the block's end.
-static int64_t end_of_rows(const gradient_space *g) {
-    const fa_piece *piece = g->task.piece;
+// The first row of the last block before row `end` that may see the task's keys. Negative if the
+// piece has none.
+static int64_t block_before(const gradient_space *g, int64_t end) {
     int64_t group = g->problem->heads / g->problem->kv_heads;
-    int64_t low = piece->first_row / group;
-    int64_t high = (piece->first_row + piece->rows) / group;
-    while (g->problem->has_left && low < high) {
-        int64_t middle = low + (high - low) / 2;
-        int64_t first_key, unused;
-        fa_query_band(&g->sequence, middle, &first_key, &unused);
-        if (first_key < g->end_key)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return high * group;
+    int64_t queries = fa_queries_before(&g->sequence, g->task.kv_head, g->first_key, g->end_key,
+                                        fa_blocks(end, group));
+    int64_t first = fa_round_up(fa_min(queries * group, end), BACKWARD_ROWS) - BACKWARD_ROWS;
+    return first >= g->task.piece->first_row ? first : -1;
 }
 
 // Rows go from last to first: under a causal mask every block of keys starts at the last row.
 static void backward_keys(gradient_space *g) {
     const fa_problem *p = g->problem;
     const fa_piece *piece = g->task.piece;
+    FA_ASSERT(piece->first_row % BACKWARD_ROWS == 0 && g->first_key % BACKWARD_KEYS == 0);
     int64_t group = p->heads / p->kv_heads;
-    int64_t lines = d_bias_lines(p);
+    int64_t end_row = piece->first_row + piece->rows;
     load_keys(g);
-    int64_t first = fa_round_up(end_of_rows(g), BACKWARD_ROWS) - BACKWARD_ROWS;
-    for (; first >= piece->first_row; first -= BACKWARD_ROWS) {
-        g->row_count = (int)fa_min(BACKWARD_ROWS, piece->first_row + piece->rows - first);
-        int64_t end_key, unused;
-        fa_query_band(&g->sequence, (first + g->row_count - 1) / group, &unused, &end_key);
-        if (end_key <= g->first_key) break;
-        if (!backward_rows(g, first)) return;
-        pass_turn(&g->order, fa_blocks(first, group));
+    for (int64_t first = block_before(g, end_row), next; first >= 0; first = next) {
+        g->row_count = (int)fa_min(BACKWARD_ROWS, end_row - first);
+        pass_turn(&g->order, fa_blocks(first + g->row_count, group));
+        next = block_before(g, first);
+        if (!backward_rows(g, first, next)) return;
     }
     pass_turn(&g->order, 0);
 
-    // The piece above has the same keys, and a bias without a key axis is shared by those between.
-    int64_t earlier = piece->first_row ? piece->parts : lines ? piece->part : 0;
+    // The piece above has the same keys, and the sums of a bias may be shared by those between.
+    bool has_sums = g->d_bias[0].data || g->d_bias[1].data;
+    int64_t earlier = piece->first_row ? piece->parts : has_sums ? piece->part : 0;
     if (!wait_for_turn(&g->order, earlier, ALL_DONE)) return;
     add_to_keys(g, &p->dk, g->dk, (int)p->features, 1);
     add_to_keys(g, &p->dv, g->dv, (int)p->value_features, (real)(1 / (1 - p->dropout)));
-    const real *sum = g->d_bias;
-    for (int64_t line = 0; line < lines; line++) {
-        char *to = fa_by_query(&p->d_bias, &g->sequence) +
-                   (g->task.kv_head * group + line) * p->d_bias.head;
-        for (int64_t key = g->first_key; key < g->end_key; key++)
-            add_one(to + key * p->d_bias.column, *sum++);
-    }
+    for (int part = 0; part < 2; part++)
+        flush_bias_sums(&g->d_bias[part], &g->sequence, g->task.kv_head, part);
 }
 
 // A sink's gradient is minus the sum over rows of its weight times delta. One task does them all.
@@ -139,8 +139,8 @@ static void backward_sinks(gradient_space *g) {
                         total -=
                             exp_neg(sink - splat(g->max[r]))[0] * g->inverse_sum[r] * g->delta[r];
             }
-            add_one(fa_entry(&p->d_sinks, &p->batch, s->index) + head * p->d_sinks.head,
-                    (real)total);
+            char *to = fa_entry(&p->d_sinks, &p->batch, s->index) + head * p->d_sinks.head;
+            add_number(p->d_sinks.type, to, total);
         }
     }
 }
@@ -148,7 +148,7 @@ static void backward_sinks(gradient_space *g) {
 static void backward_task(gradient_space *g, int64_t number) {
     g->task = fa_find_task(g->plan, number);
     start_turn(&g->order, number, &g->task);
-    fa_open_sequence(&g->sequence, g->problem, g->plan->summaries, g->task.sequence);
+    fa_open_sequence(&g->sequence, g->problem, &g->plan->survey, g->task.sequence);
     g->first_key = g->task.piece->first_key;
     g->end_key = fa_min(g->task.piece->end_key, g->sequence.live_keys);
     if (g->first_key < g->end_key) backward_keys(g);

@@ -3,6 +3,7 @@
 #define FASTATTN_KERNEL_BACKWARD_TILE_H
 
 #include "../plan.h"
+#include "bias_gradient.h"
 #include "source.h"
 #include "turns.h"
 #include "walk.h"
@@ -21,7 +22,8 @@ typedef struct {
     wish_list wishes;
 
     // The block of keys.
-    real *keys, *values, *dk, *dv, *d_bias;
+    real *keys, *values, *dk, *dv;
+    bias_sums d_bias[2];
     packed scaled_keys;
 
     // The block of rows.
@@ -34,23 +36,20 @@ typedef struct {
     real *weights, *d_scores, *bias, *spare, *cap_slopes;
 } gradient_space;
 
-// A bias without a query axis is summed over the task's rows in scratch, one line for each head.
-INLINE int64_t d_bias_lines(const fa_problem *p) {
-    if (!p->d_bias.data || p->d_bias.row) return 0;
-    return p->d_bias.head ? p->heads / p->kv_heads : 1;
-}
-
 static size_t lay_out_backward(gradient_space *g, const fa_plan *plan, char *scratch) {
     const fa_problem *p = plan->problem;
     arena a = {scratch, 0};
     int keys = (int)plan->most_keys;
-    g->key_stride = padded(p->features), g->value_stride = padded(p->value_features);
-    size_t key_size = (size_t)keys * (size_t)g->key_stride,
-           value_size = (size_t)keys * (size_t)g->value_stride;
-    g->keys = TAKE(&a, real, key_size), g->dk = TAKE(&a, real, key_size);
-    g->values = TAKE(&a, real, value_size), g->dv = TAKE(&a, real, value_size);
+    g->key_stride = padded(p->features);
+    g->value_stride = padded(p->value_features);
+    size_t key_size = (size_t)keys * (size_t)g->key_stride;
+    size_t value_size = (size_t)keys * (size_t)g->value_stride;
+    g->keys = TAKE(&a, real, key_size);
+    g->dk = TAKE(&a, real, key_size);
+    g->values = TAKE(&a, real, value_size);
+    g->dv = TAKE(&a, real, value_size);
     g->scaled_keys = by_blocks(TAKE(&a, real, blocks_size(keys, p->features)), keys);
-    g->d_bias = TAKE(&a, real, plan->units ? d_bias_lines(p) * keys : 0);
+    for (int part = 0; part < 2; part++) g->d_bias[part] = lay_out_bias_sums(&a, p, part, keys);
     g->query_panels = TAKE(&a, real, BACKWARD_PANELS * panel_size(p->features));
     g->d_out_panels = TAKE(&a, real, BACKWARD_PANELS * panel_size(p->value_features));
     g->dq = TAKE(&a, real, BACKWARD_ROWS * g->key_stride);
@@ -82,8 +81,8 @@ static void load_row_sums(gradient_space *g) {
     const fa_problem *p = g->problem;
     const fa_sequence *s = &g->sequence;
     ptrdiff_t offsets[BACKWARD_ROWS];
-    matrix d_out = queries_of(&p->d_out, s, p->value_features),
-           out = queries_of(&p->out, s, p->value_features);
+    matrix d_out = queries_of(&p->d_out, s, p->value_features);
+    matrix out = queries_of(&p->out, s, p->value_features);
     // The panels' memory holds `out` first.
     packed results = by_rows(g->d_out_panels, g->value_stride);
     find_rows(offsets, &p->out, g->rows, g->row_count);
@@ -105,7 +104,8 @@ static void load_row_sums(gradient_space *g) {
                 &p->d_lse, fa_by_query(&p->d_lse, s) + fa_row_offset(&p->d_lse, &g->rows[r]));
         const char *at = stats + fa_row_offset(&p->stats, &g->rows[r]);
         real sum = read_one(&p->stats, at + p->stats.column);
-        g->max[r] = read_one(&p->stats, at), g->inverse_sum[r] = sum == 0 ? 0 : 1 / sum;
+        g->max[r] = read_one(&p->stats, at);
+        g->inverse_sum[r] = sum == 0 ? 0 : 1 / sum;
     }
     load_panels(g->d_out_panels, &d_out, offsets, g->row_count, (real)(1 / (1 - p->dropout)));
 }
@@ -144,7 +144,7 @@ static void load_keys(gradient_space *g) {
     keep_finite(g->scaled_keys, count, (int)p->features, early_scale(p));
     memset(g->dk, 0, sizeof(real) * (size_t)count * (size_t)g->key_stride);
     memset(g->dv, 0, sizeof(real) * (size_t)count * (size_t)g->value_stride);
-    memset(g->d_bias, 0, sizeof(real) * (size_t)(d_bias_lines(p) * count));
+    if (p->d_bias.data && !p->d_bias.row) g->d_bias[0].origin = g->first_key;
 }
 
 // Turns scores into weights, and the weights' gradient into the scores', for `count` keys.
@@ -163,11 +163,14 @@ INLINE void differentiate_keys(int count, real *scores, real *d_scores, vec max,
 }
 
 OUTLINE void differentiate(const gradient_space *g, int keys) {
-    real *scores = g->weights, *d_scores = g->d_scores;
+    real *scores = g->weights;
+    real *d_scores = g->d_scores;
     for (int lane = 0; lane < g->row_count; lane += LANES) {
-        vec max = load(g->max + lane), inverse = load(g->inverse_sum + lane),
-            delta = load(g->delta + lane);
-        int at = lane, left = keys;
+        vec max = load(g->max + lane);
+        vec inverse = load(g->inverse_sum + lane);
+        vec delta = load(g->delta + lane);
+        int at = lane;
+        int left = keys;
         for (; left >= CHAINS; left -= CHAINS, at += CHAINS * BACKWARD_ROWS)
             differentiate_keys(CHAINS, scores + at, d_scores + at, max, inverse, delta);
         for (; left; left--, at += BACKWARD_ROWS)
@@ -175,26 +178,13 @@ OUTLINE void differentiate(const gradient_space *g, int keys) {
     }
 }
 
-static void add_d_bias(gradient_space *g, const tile *t) {
-    const fa_array *d_bias = &g->problem->d_bias;
-    int64_t lines = d_bias_lines(g->problem);
-    for (int r = 0; r < t->row_count; r++) {
-        const fa_row *row = &t->rows[r];
-        char *to = fa_by_query(d_bias, &g->sequence) + fa_row_offset(d_bias, row) +
-                   t->first_key * d_bias->column;
-        if (lines)
-            to = (char *)(g->d_bias + row->head % lines * (g->end_key - g->first_key) +
-                          (t->first_key - g->first_key));
-        ptrdiff_t step = lines ? (ptrdiff_t)sizeof(real) : d_bias->column;
-        for (int key = 0; key < t->keys; key++)
-            add_one(to + key * step, g->d_scores[key * BACKWARD_ROWS + r]);
-    }
-}
-
 // c[key][feature] += tile[key][row] b[row][feature]
 OUTLINE void multiply_by_key(const product *shape, wish_list *wishes) {
     product p = *shape;
-    p.a_row = BACKWARD_ROWS, p.a_step = 1, p.b_step = BLOCK_COLUMNS * sizeof(real), p.add = true,
+    p.a_row = BACKWARD_ROWS;
+    p.a_step = 1;
+    p.b_step = BLOCK_COLUMNS * sizeof(real);
+    p.add = true;
     p.decay = NULL;
     multiply((form){VALUE_ROWS, VALUE_VECTORS, REAL_TYPE, false}, p, wishes);
 }
@@ -202,7 +192,8 @@ OUTLINE void multiply_by_key(const product *shape, wish_list *wishes) {
 // c[row][feature] += tile[key][row] b[key][feature]
 OUTLINE void multiply_by_row(const product *shape, wish_list *wishes) {
     product p = *shape;
-    p.add = true, p.decay = NULL;
+    p.add = true;
+    p.decay = NULL;
     multiply_values_as(false, BACKWARD_ROWS, p, wishes);
 }
 
@@ -219,14 +210,16 @@ static void backward_tile(gradient_space *g, const tile *t) {
                       .depth = (int)p->features};
     multiply_scores(&scores, &g->wishes);
     adjust_scores(t);
-    scores.a = g->values + key * g->value_stride, scores.a_row = g->value_stride;
-    scores.b = (const char *)g->d_out_panels, scores.c = g->d_scores,
+    scores.a = g->values + key * g->value_stride;
+    scores.a_row = g->value_stride;
+    scores.b = (const char *)g->d_out_panels;
+    scores.c = g->d_scores;
     scores.depth = (int)p->value_features;
     multiply_scores(&scores, &g->wishes);
     if (p->dropout) drop(t, g->d_scores);
     differentiate(g, t->keys);
     if (p->dropout) drop(t, g->weights);
-    if (p->d_bias.data) add_d_bias(g, t);
+    if (fa_wants_bias_gradient(p)) add_bias_gradient(g->d_bias, t, g->d_scores);
     if (late_scale(p) != 1) multiply_tile(*t, g->d_scores, late_scale(p));
     if (p->softcap) {
         EACH_VECTOR(*t) {

@@ -63,11 +63,6 @@ static void attend_once(workspace *w, state s, int64_t first, int64_t end) {
     }
 }
 
-INLINE bool may_hide_keys(const fa_problem *p) {
-    return p->has_left || p->has_right || p->bias.data || p->masks[0].data || p->masks[1].data ||
-           p->q_lengths.data || p->structure;
-}
-
 // The state of the piece's rows over the keys first..end alone.
 //
 // Clean inputs pay for one look at the result. If that is not finite, a hidden value may be the
@@ -75,7 +70,7 @@ INLINE bool may_hide_keys(const fa_problem *p) {
 // care changes no bit of a finite result.
 static void attend(workspace *w, state s, int64_t first, int64_t end) {
     attend_once(w, s, first, end);
-    if (w->careful || !may_hide_keys(w->problem)) return;
+    if (w->careful || !fa_may_hide(w->problem)) return;
     if (all_finite(s.out, (ptrdiff_t)w->row_count * w->out_stride)) return;
     w->careful = true;
     attend_once(w, s, first, end);
@@ -155,7 +150,7 @@ static const assignment *claim(assignment *a, fa_worker *worker) {
         if (a->number < 0) return NULL;
         a->task = fa_find_task(plan, a->number);
     } while (!a->task.kv_heads);
-    fa_open_sequence(&a->sequence, plan->problem, plan->summaries, a->task.sequence);
+    fa_open_sequence(&a->sequence, plan->problem, &plan->survey, a->task.sequence);
     a->source = source_of(&a->sequence, a->task.kv_head);
     return a;
 }

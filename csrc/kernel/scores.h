@@ -3,94 +3,7 @@
 #ifndef FASTATTN_KERNEL_SCORES_H
 #define FASTATTN_KERNEL_SCORES_H
 
-#include "loader.h"
-#include "product.h"
-
-enum { MOST_TILE_ROWS = 64 };
-_Static_assert((int)PANEL_ROWS <= MOST_TILE_ROWS && (int)BACKWARD_ROWS <= MOST_TILE_ROWS,
-               "tile rows");
-
-typedef struct {
-    const fa_sequence *sequence;
-    const fa_row *rows;
-    const fa_band *band;
-    int64_t first_key;
-    int row_count, keys;
-    bool rows_across;  // [key][row], and otherwise [row][key]; padded to whole vectors both ways
-    ptrdiff_t stride;
-    real *scores;
-    real *bias, *spare;  // scratch of the same shape
-    bool biased;         // `bias` holds the bias, with -inf where a mask has a hole
-    real *cap_slopes;    // NULL, or receives the soft cap's derivative
-} tile;
-
-typedef real row_values[MOST_TILE_ROWS];
-
-INLINE int tile_lines(tile t) { return t.rows_across ? t.keys : t.row_count; }
-INLINE int tile_lanes(tile t) { return t.rows_across ? t.row_count : t.keys; }
-
-// Runs its body with `line`, `lane` and the offset `at` of each vector of a tile.
-#define EACH_VECTOR(t)                                      \
-    for (int lane = 0; lane < tile_lanes(t); lane += LANES) \
-        for (ptrdiff_t line = 0, at = lane; line < tile_lines(t); line++, at += (t).stride)
-
-INLINE vec of_row(tile t, const real *values, ptrdiff_t line, int lane) {
-    return t.rows_across ? load(values + lane) : splat(values[line]);
-}
-
-// Counted from the tile's first key.
-INLINE vec key_numbers(tile t, ptrdiff_t line, int lane) {
-    return t.rows_across ? splat((real)line) : lane_numbers() + splat((real)lane);
-}
-
-// Lanes past the last row repeat it.
-INLINE const fa_row *tile_row(tile t, int r) {
-    return &t.rows[r < t.row_count ? r : t.row_count - 1];
-}
-
-// Reads the tile's part of an array [head][query][key].
-static void load_tile(real *to, const tile *t, const fa_array *array) {
-    ptrdiff_t offsets[MOST_TILE_ROWS];
-    find_rows(offsets, array, t->rows, t->row_count);
-    matrix from = queries_of(array, t->sequence, t->keys);
-    from.data += t->first_key * array->column;
-    const fa_problem *p = t->sequence->problem;
-    if (!t->rows_across) {
-        pack(by_rows(to, t->stride), &from, offsets, t->row_count);
-    } else if (array->row || (array->head && p->heads > p->kv_heads)) {
-        pack_transposed(to, t->stride, &from, offsets, t->row_count, 1);
-    } else {
-        real shared[TILE_KEYS + BACKWARD_KEYS];
-        pack(by_rows(shared, 0), &from, offsets, 1);
-        tile whole = *t;
-        EACH_VECTOR(whole) store(to + at, splat(shared[line]));
-    }
-}
-
-OUTLINE bool load_bias(tile *result) {
-    const fa_problem *p = result->sequence->problem;
-    tile t = *result;
-    if ((t.biased = p->bias.data)) load_tile(t.bias, result, &p->bias);
-    for (int which = 0; which < 2; which++) {
-        if (!t.band->holes[which]) continue;
-        load_tile(t.spare, result, &p->masks[which]);
-        EACH_VECTOR(t) {
-            vec kept = t.biased ? load(t.bias + at) : splat(0);
-            store(t.bias + at, WHERE(load(t.spare + at) == splat(0), splat(-INFINITY), kept));
-        }
-        t.biased = true;
-    }
-    result->biased = true;
-    if (t.bias[0] != -INFINITY) return true;
-    for (int lane = 0; lane < tile_lanes(t); lane += LANES) {
-        bits visible = {0};
-        for (int line = 0; line < tile_lines(t); line++)
-            visible |= (bits)(load(t.bias + line * t.stride + lane) != splat(-INFINITY));
-        if (any_lane(visible & (bits)(lane_numbers() < splat((real)(tile_lanes(t) - lane)))))
-            return true;
-    }
-    return false;
-}
+#include "tile.h"
 
 // The scale is applied to the queries. One that `real` cannot hold is applied as two equal factors,
 // the second of them to the scores.
@@ -119,9 +32,33 @@ INLINE void cap_lines(int count, tile t, ptrdiff_t at, real cap) {
     }
 }
 
+// For a cap so far from 1 that score / cap could leave the range of `real`. The cap is applied as
+// two equal factors, and a score on which tanh is linear is left as it is.
+OUTLINE void cap_extremely(const tile *shape, double softcap) {
+    const tile t = *shape;
+    const real linear_below = FA_DOUBLE ? (real)1e-8 : (real)1e-4;  // x^2 / 3 is lost in rounding
+    const double most = REAL_MAX / 8;                               // its inverse is normal
+    double wanted = sqrt(softcap);
+    vec root = splat((real)(wanted > most ? most : wanted < 1 / most ? 1 / most : wanted));
+    EACH_VECTOR(t) {
+        vec score = load(t.scores + at);
+        vec x = score / root / root;
+        bits linear = (bits)(absolute(x) < splat(linear_below));
+        tanh_each(1, &x);
+        if (t.cap_slopes) store(t.cap_slopes + at, fmadd(-x, x, splat(1)));
+        vec capped = minimum(splat(REAL_MAX), maximum(splat(-REAL_MAX), x * root * root));
+        store(t.scores + at, blend(linear, score, capped));
+    }
+}
+
 INLINE void cap_scores(tile t, double softcap) {
-    double most = sqrt(REAL_MAX);  // so that neither 1 / cap nor score / cap underflows
-    real cap = (real)(softcap > most ? most : softcap < 1 / most ? 1 / most : softcap);
+    const double most = sqrt(REAL_MAX);
+    if (softcap > most || softcap < 1 / most) {
+        tile copy = t;  // so that `t` itself can stay in registers
+        cap_extremely(&copy, softcap);
+        return;
+    }
+    real cap = (real)softcap;
     for (int lane = 0; lane < tile_lanes(t); lane += LANES) {
         int line = 0;
         for (; line + 2 <= tile_lines(t); line += 2) cap_lines(2, t, line * t.stride + lane, cap);
@@ -145,7 +82,8 @@ INLINE void add_alibi(tile t, const fa_array *array) {
 // Only -inf hides, and it hides a NaN too.
 INLINE void add_bias(tile t) {
     EACH_VECTOR(t) {
-        vec bias = load(t.bias + at), sum = maximum(splat(-REAL_MAX), load(t.scores + at) + bias);
+        vec bias = load(t.bias + at);
+        vec sum = maximum(splat(-REAL_MAX), load(t.scores + at) + bias);
         store(t.scores + at, WHERE(bias == splat(-INFINITY), bias, sum));
     }
 }
@@ -153,9 +91,11 @@ INLINE void add_bias(tile t) {
 // Hides the keys outside each row's band, and any lanes past the tile's last key.
 INLINE void hide_outside(tile t, int64_t first, int64_t end) {
     if (first >= end) return;
-    if (t.rows_across)
-        t.scores += (first - t.first_key) * t.stride, t.first_key = first,
-                                                      t.keys = (int)(end - first);
+    if (t.rows_across) {
+        t.scores += (first - t.first_key) * t.stride;
+        t.first_key = first;
+        t.keys = (int)(end - first);
+    }
     row_values firsts, ends;
     for (int r = 0; r < (t.rows_across ? padded(t.row_count) : t.row_count); r++) {
         firsts[r] = (real)(int)fa_clamp(tile_row(t, r)->first - t.first_key, 0, t.keys);
@@ -176,7 +116,8 @@ INLINE void adjust_scores_as(bool rows_across, tile t) {
     if (p->softcap) cap_scores(t, p->softcap);
     if (p->slopes.data) add_alibi(t, &p->slopes);
     if (t.biased) add_bias(t);
-    int64_t first = t.first_key, end = first + t.keys;
+    int64_t first = t.first_key;
+    int64_t end = first + t.keys;
     int64_t common_first = fa_clamp(t.band->common_first, first, end);
     int64_t common_end = fa_clamp(t.band->common_end, common_first, end);
     if (rows_across) {
@@ -208,13 +149,14 @@ INLINE uint64_t mix(uint64_t z) {
 OUTLINE void drop(const tile *shape, real *values) {
     const tile t = *shape;
     const fa_problem *p = t.sequence->problem;
-    const real_bits low_32 = 0xffffffff, threshold = (real_bits)(p->dropout * (1 << 24));
+    const real_bits low_32 = 0xffffffff;
+    const real_bits threshold = (real_bits)(p->dropout * (1 << 24));
     uint64_t entry = mix(mix(p->seed) + (uint64_t)t.sequence->number);
     real_bits lows[MOST_TILE_ROWS], highs[MOST_TILE_ROWS];
     for (int r = 0; r < padded(t.row_count); r++) {
         const fa_row *row = tile_row(t, r);
         uint64_t key = mix(mix(entry + (uint64_t)row->head) + (uint64_t)row->query);
-        lows[r] = (uint32_t)(key + (uint64_t)t.first_key * 0x9e3779b9),
+        lows[r] = (uint32_t)(key + (uint64_t)t.first_key * 0x9e3779b9);
         highs[r] = (uint32_t)(key >> 32);
     }
     bits lane_steps = {0};

@@ -66,8 +66,7 @@ INLINE tile tile_of(const workspace *w, int first_row, int rows, const fa_band *
 
 // The walk of the piece's rows, in panels of `panel_rows`, over the keys first..end.
 INLINE walk walk_of(const workspace *w, int panel_rows, int64_t first, int64_t end, int tile_keys) {
-    int panels = (int)fa_blocks(w->row_count, panel_rows);
-    return start_walk(&w->now->sequence, w->rows, w->row_count, w->bands, panels, first, end,
+    return start_walk(&w->now->sequence, w->rows, w->row_count, w->bands, panel_rows, first, end,
                       tile_keys);
 }
 

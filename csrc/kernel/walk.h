@@ -1,49 +1,185 @@
 // A walk owns which tiles some rows visit. Every kernel and both prefetchers follow it.
+//
+//   keys      0         128       256       384       512
+//   panel 0      ######..##                    ####
+//   panel 1        ######                        #####...###
+//   walk         |------|                    |---------|---|     advance: tiles that any panel
+//   needs panel 0      |--------|                    |--|              open_tile: what one panel
+//   needs
+//
+// What a panel computes depends on its own rows alone, and not on the panels that walk with it.
 #ifndef FASTATTN_KERNEL_WALK_H
 #define FASTATTN_KERNEL_WALK_H
 
+#include "faint.h"
+#include "kept.h"
 #include "scores.h"
 
 typedef struct {
     int64_t first, end;  // the keys of the current tile
+    int64_t next;        // where the one after it starts
     int64_t limit;       // where the walk ends
     int tile_keys;       // no tile crosses a multiple of this
+    bool skips;          // tiles need not be adjacent
+    const fa_row *rows;
+    fa_band *bands;
+    int row_count, panel_rows;
 } walk;
 
-// A walk over the keys first..end, for rows whose panels have these bands. `first` is even.
-INLINE walk start_walk(const fa_sequence *s, const fa_row *rows, int row_count,
-                       const fa_band *bands, int panels, int64_t first, int64_t end,
-                       int tile_keys) {
-    (void)s, (void)rows, (void)row_count, (void)bands, (void)panels;
-    return (walk){first, first, end, tile_keys};
+// Faint keys are cut off in steps that leave the order of every sum as it is.
+enum { FAINT_STEP = 2 * CHAINS };
+
+// The first key from `key` on that a panel may need, or INT64_MAX. Any key before `soon` will do.
+static int64_t next_needed(fa_band *band, const fa_row *rows, int count, int64_t key,
+                           int64_t soon) {
+    int64_t end = band->end;
+    key = fa_max(key, band->first);
+    if (band->bias_is_known) {
+        key = fa_max(key, band->weighty_first);
+        end = fa_min(end, band->weighty_end);
+    }
+    if (key >= end) return INT64_MAX;
+    if (!band->gaps) return key;
+    if (key < band->gap_first || key >= band->gap_end) {
+        int64_t found = band->end;
+        soon = fa_min(soon, found);
+        for (int r = 0; r < count && found >= soon; r++)
+            if (!r || !fa_same_line(rows[r].line, rows[r - 1].line))
+                found = fa_next_kept(rows[r].line, key, found);
+        if (found < soon) return found;
+        band->gap_first = key;
+        band->gap_end = found;
+    }
+    return band->gap_end < end ? band->gap_end : INT64_MAX;
+}
+
+// Where the first tile from `key` on that any panel needs starts.
+static int64_t find_tile(const walk *path, int64_t key) {
+    int64_t soon = fa_min((key / path->tile_keys + 1) * path->tile_keys, path->limit);
+    int64_t found = INT64_MAX;
+    fa_band *band = path->bands;
+    for (int row = 0; row < path->row_count && key < path->limit; row += path->panel_rows) {
+        int count = (int)fa_min(path->panel_rows, path->row_count - row);
+        found = fa_min(found, next_needed(band++, path->rows + row, count, key, soon));
+    }
+    return found < path->limit ? fa_max(key, found - found % path->tile_keys) : path->limit;
+}
+
+// A walk over the keys first..end, for rows in panels of `panel_rows`, which have these bands.
+// `first` is even.
+INLINE walk start_walk(const fa_sequence *s, const fa_row *rows, int row_count, fa_band *bands,
+                       int panel_rows, int64_t first, int64_t end, int tile_keys) {
+    FA_ASSERT(first % 2 == 0 && tile_keys % 2 == 0 && panel_rows <= MOST_TILE_ROWS);
+    walk path = {first, first, first, end, tile_keys, false, rows, bands, row_count, panel_rows};
+    bool faint = s->survey->magnitudes;
+    path.skips = faint || fa_has_lines(s->problem);
+    for (int row = 0; faint && row < row_count; row += panel_rows, bands++)
+        if (!bands->bias_is_known)
+            find_faint_keys(s, bands, rows + row, (int)fa_min(panel_rows, row_count - row));
+    if (path.skips) path.next = find_tile(&path, first);
+    return path;
 }
 
 // Where the tile after the current one starts. It may lie past the limit.
-INLINE int64_t next_key(const walk *path) { return path->end; }
+INLINE int64_t next_key(const walk *path) { return path->next; }
 
 // Moves to the next tile, or to the first. False when there is none.
 INLINE bool advance(walk *path) {
-    path->first = next_key(path);
+    path->first = path->next;
     path->end = fa_min(path->limit, (path->first / path->tile_keys + 1) * path->tile_keys);
+    path->next = path->skips ? find_tile(path, path->end) : path->end;
     return path->first < path->limit;
 }
 
-// Places a tile on the keys of first..end that its rows can see. False if there are none.
-// It starts on an even key, which keeps bfloat16 pairs together.
-INLINE bool open_tile(tile *t, int64_t first, int64_t end) {
-    first = fa_max(first, t->band->first), end = fa_min(end, t->band->end);
+INLINE void place_tile(tile *t, int64_t first, int64_t end) {
+    t->first_key = first & -2;
+    t->keys = (int)(end - t->first_key);
+    t->biased = false;
+    t->has_holes = false;
+}
+
+// Cuts off the keys that have no weight. False if that is all of them.
+INLINE bool drop_faint_keys(tile *t) {
+    int64_t before = t->band->weighty_first - t->first_key;
+    int64_t end = t->band->weighty_end - t->first_key;
+    if (before >= t->keys || end <= 0) return false;
+    if (!t->rows_across) return true;
+    int skipped = (int)fa_max(before, 0) / FAINT_STEP * FAINT_STEP;
+    t->keys = (int)fa_min(t->keys, fa_round_up(end, FAINT_STEP)) - skipped;
+    t->first_key += skipped;
+    return true;
+}
+
+// Loads the bias of a placed tile, with -inf at the holes of every mask. `kept` is NULL if there
+// is no need of a Mask's. False if no key has weight.
+static bool prepare_tile(tile *t, const kept_keys *kept) {
+    const fa_band *band = t->band;
+    bool clear = band->bias_is_known && band->clear_first <= t->first_key &&
+                 t->first_key + t->keys <= band->clear_end;
+    if (band->bias_is_known && !clear) {
+        t->has_holes = true;
+        if (!drop_faint_keys(t)) return false;
+    }
+    if (!clear || !band->zero_bias) load_bias(t);
+    for (int which = 0; which < 2; which++) {
+        if (!band->holes[which]) continue;
+        fold_mask(t, &t->sequence->problem->masks[which]);
+        t->has_holes = true;
+    }
+    bool may_be_empty = t->biased;
+    if (kept && next_bit(kept, kept->by_all, t->first_key, false) < t->first_key + t->keys) {
+        fold_kept(t, kept);
+        t->has_holes = true;
+    }
+    return !may_be_empty || !bias_hides_all(t);
+}
+
+// open_keys, for a panel whose Mask leaves gaps. `first` and `end` lie within its band.
+OUTLINE bool open_between_gaps(tile *t, int64_t *from, int64_t first, int64_t end, int gap) {
+    if (t->band->gap_first <= first && end <= t->band->gap_end) return false;
+    kept_keys kept;
+    find_kept(&kept, t, first & -2, end);
+    first = next_bit(&kept, kept.by_any, first, true);
+    while (first < end) {
+        int64_t stop = end_of_part(&kept, first, gap);
+        place_tile(t, first, stop);
+        first = next_bit(&kept, kept.by_any, stop, true);
+        *from = first < end ? first : INT64_MAX;
+        if (prepare_tile(t, t->band->line_holes ? &kept : NULL)) return true;
+    }
+    return false;
+}
+
+INLINE bool open_keys(tile *t, int64_t *from, int64_t end, int gap) {
+    const fa_problem *p = t->sequence->problem;
+    const fa_band *band = t->band;
+    int64_t first = fa_max(*from, band->first);
+    *from = INT64_MAX;
+    end = fa_min(end, band->end);
     if (first >= end) return false;
-    t->first_key = first & -2, t->keys = (int)(end - t->first_key), t->biased = false;
-    return !(t->sequence->problem->bias.data || t->band->holes[0] || t->band->holes[1]) ||
-           load_bias(t);
+    if (band->gaps) return open_between_gaps(t, from, first, end, gap);
+    place_tile(t, first, end);
+    bool plain = !(p->bias.data || fa_bias_kind_of(p) || band->holes[0] || band->holes[1]);
+    return plain || prepare_tile(t, NULL);
+}
+
+// Places a tile on the keys of first..end that its rows can see, and loads its bias. False if there
+// are none. It starts on an even key, which keeps bfloat16 pairs together.
+INLINE bool open_tile(tile *t, int64_t first, int64_t end) {
+    return open_keys(t, &first, end, MOST_TILE_KEYS);
+}
+
+// The same, but the tile stops at a long gap. Call it again, with the same `from`, for the rest.
+INLINE bool open_part(tile *t, int64_t *from, int64_t end) {
+    return open_keys(t, from, end, FA_LONG_GAP);
 }
 
 // Whether every row of an open tile is known to see every one of its keys. A bias may still hold
 // -inf: `biased` tells whether there is one.
 INLINE bool tile_is_whole(const tile *t) {
     const fa_band *band = t->band;
-    if (band->holes[0] || band->holes[1]) return false;
-    return band->common_first <= t->first_key && t->first_key + t->keys <= band->common_end;
+    return !t->has_holes && band->common_first <= t->first_key &&
+           t->first_key + t->keys <= band->common_end;
 }
 
 #endif

@@ -12,7 +12,7 @@
 #include "parts.h"
 
 static bool units_share(const fa_problem *p, const fa_array *gradient) {
-    if (!gradient->data || p->query_starts) return false;
+    if (!gradient || !gradient->data || p->query_starts) return false;
     for (int axis = 0; axis < p->batch.axes; axis++)
         if (!gradient->batch[axis] && p->batch.sizes[axis] > 1) return true;
     return !gradient->head && p->kv_heads > 1;
@@ -23,7 +23,8 @@ static bool units_share_an_operand(const fa_problem *p) {
 }
 
 bool fa_units_share_a_gradient(const fa_problem *p) {
-    return units_share_an_operand(p) || units_share(p, &p->d_bias);
+    return units_share_an_operand(p) || units_share(p, fa_bias_gradient(p, 0)) ||
+           units_share(p, fa_bias_gradient(p, 1));
 }
 
 // The rows of one run: whole queries, and whole tiles. It follows from the padded shape alone.
@@ -42,8 +43,9 @@ static int64_t count_blocks(const fa_plan *plan, const fa_subject *subject, int6
     const fa_problem *p = plan->problem;
     int64_t key_bytes = (3 * p->features + 2 * p->value_features) * fa_type_size(p->arithmetic);
     int64_t most_tiles = fa_max(1, BACKWARD_PIECE_BYTES / key_bytes / plan->kernels->backward_keys);
-    // A broadcast bias is summed block by block, so those blocks must not depend on the threads.
-    if (p->d_bias.data) return fa_blocks(tiles, fa_min(most_tiles, BIAS_BLOCKS));
+    // These gradients are summed block by block, so their blocks must not depend on the threads.
+    if (fa_wants_bias_gradient(p) || (p->dq.data && p->dq.type != p->arithmetic))
+        return fa_blocks(tiles, fa_min(most_tiles, fa_max(BIAS_BLOCKS, tiles / FIXED_PIECES)));
     int64_t fewest = fa_blocks(tiles, most_tiles);
     if (plan->threads == 1) return fewest;
     double shares = subject->whole.cost / subject->share / (double)runs;

@@ -27,19 +27,17 @@ bool fa_worth_threads(const fa_problem *p) {
 
 // How many of the piece's keys one of its rows sees.
 static int64_t keys_seen(const fa_sequence *s, const fa_piece *piece, int64_t number, bool masked) {
-    fa_row row;
-    if (masked)
-        fa_describe_rows(s, 0, number, 1, &row);
-    else
-        fa_query_band(s, number / fa_group_size(s->problem), &row.first, &row.end);
-    return fa_max(0, fa_min(row.end, piece->end_key) - fa_max(row.first, piece->first_key));
+    fa_row row = {.query = number / fa_group_size(s->problem), .end = s->keys};
+    if (masked) fa_describe_rows(s, 0, number, 1, &row);
+    return fa_kept_keys(s, &row, fa_max(row.first, piece->first_key),
+                        fa_min(row.end, piece->end_key));
 }
 
 double fa_piece_cost(const fa_plan *plan, const fa_subject *subject, const fa_piece *piece) {
     const fa_problem *p = plan->problem;
     double rows = (double)piece->rows;
     double full = block_cost(p, rows, (double)(piece->end_key - piece->first_key));
-    bool banded = (p->has_left || p->has_right) && !p->picked;
+    bool banded = (p->has_left || p->has_right || fa_has_lines(p)) && !p->picked;
     // A mask has to be read, which only pays where threads share much work.
     bool masked = (p->masks[0].data || p->masks[1].data) && subject->own && p->runner.threads > 1 &&
                   full * (double)plan->units >= THREAD_COST;

@@ -13,6 +13,7 @@ static bool varies(const fa_array *array, const fa_batch *batch) {
 static bool entries_differ(const fa_problem *p) {
     const fa_batch *batch = &p->batch;
     if (p->paging.lists && fa_batch_size(batch) > 1) return true;
+    if (fa_has_lines(p) && varies(&p->structure->entries, batch)) return true;
     return varies(&p->kv_lengths, batch) || varies(&p->q_lengths, batch) ||
            varies(&p->offsets, batch) || varies(&p->masks[0], batch) || varies(&p->masks[1], batch);
 }
@@ -23,7 +24,7 @@ static bool plans_each(const fa_plan *plan) {
     const fa_problem *p = plan->problem;
     if (plan->pass == FA_PASS_BACKWARD) {
         // The order of sums across tasks must follow from the shapes alone.
-        if (p->d_bias.data || fa_units_share_a_gradient(p)) return false;
+        if (fa_wants_bias_gradient(p) || fa_units_share_a_gradient(p)) return false;
     } else if (fa_lengths_change_bits(plan)) {
         return true;
     }
@@ -34,7 +35,7 @@ static bool plans_each(const fa_plan *plan) {
 static void open_subject(fa_subject *subject, const fa_plan *plan, int64_t number) {
     const fa_problem *p = plan->problem;
     fa_sequence *s = &subject->sequence;
-    fa_open_sequence(s, p, plan->summaries, number);
+    fa_open_sequence(s, p, &plan->survey, number);
     if (!subject->own) {
         s->live_queries = s->queries;
         s->live_keys = s->keys;
@@ -123,8 +124,10 @@ bool fa_make_plan(fa_plan *plan, const fa_problem *p, const fa_kernels *kernels,
     bool each = p->query_starts || (differ && plans_each(plan));
     int64_t sequences = each ? entries : 1;
     plan->units = entries / sequences * p->kv_heads;
-    if (!fa_summarize_masks(p, plan->summaries)) return false;
-    if (!cut_sequences(plan, sequences, each || !differ)) return false;
+    if (!fa_make_survey(&plan->survey, p, pass == FA_PASS_BACKWARD)) return false;
+    // Where sums follow the pieces, those must be the same beside any other batch entries.
+    bool fixed = pass == FA_PASS_BACKWARD && fa_wants_bias_gradient(p);
+    if (!cut_sequences(plan, sequences, each || !(differ || fixed))) return false;
     if (plan->count > 1) qsort(plan->pieces, (size_t)plan->count, sizeof *plan->pieces, by_rank);
     if (__builtin_mul_overflow(plan->count, plan->units, &plan->tasks)) return false;
 
@@ -139,8 +142,7 @@ bool fa_make_plan(fa_plan *plan, const fa_problem *p, const fa_kernels *kernels,
 
 void fa_release_plan(fa_plan *plan) {
     if (plan->pieces != plan->first_pieces) free(plan->pieces);
-    free(plan->summaries[0].data);
-    free(plan->summaries[1].data);
+    fa_release_survey(&plan->survey);
     free(plan->records);
     free(plan->progress);
     free(plan->d_bias_copies);

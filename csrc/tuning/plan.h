@@ -60,7 +60,8 @@ enum {
     TALL_RATIO = 4,
     FEWEST_TALL_ROWS = 1024,
     MOST_ROW_CUTS = 64,
-    BIAS_BLOCKS = 2,  // tiles of keys in a piece that adds to a bias's gradient
+    BIAS_BLOCKS = 2,    // tiles of keys in a piece that adds to a bias's gradient, or more
+    FIXED_PIECES = 16,  // where that leaves this many pieces
     // Runs of batch entries, each with a copy of a shared bias's gradient.
     FEWEST_RUN_ENTRIES = 4,  // which pay for clearing and adding the copy
     FEWEST_RUNS = 8,

@@ -126,7 +126,7 @@ cdef int take_positions(Problem p, Options options) except -1:
     x = options.get(WINDOW)
     if x is not None:
         take_window(c, x)
-    uses_positions = x is not None or c.slopes.data != NULL
+    uses_positions = x is not None or c.slopes.data != NULL or bias_kind(p) == FA_RELATIVE_BIAS
     if options.has(CAUSAL) and switch("causal", options.get(CAUSAL)):
         c.has_right, c.right, uses_positions = True, 0, True
 

@@ -1,0 +1,91 @@
+// Which keys of a tile a Mask keeps, as a bitmap for each row.
+#ifndef FASTATTN_KERNEL_KEPT_H
+#define FASTATTN_KERNEL_KEPT_H
+
+#include "bias.h"
+
+// Bit i is key first + i. A spare word lets any 64 bits be read at once.
+typedef uint64_t key_bitmap[MOST_TILE_KEYS / 64 + 1];
+
+typedef struct {
+    int64_t first, end;
+    key_bitmap by_any, by_all;
+    const uint64_t *by_row[MOST_TILE_ROWS];  // rows with the same line share a bitmap
+    key_bitmap bitmaps[MOST_TILE_ROWS];
+} kept_keys;
+
+static void find_kept(kept_keys *kept, const tile *t, int64_t first, int64_t end) {
+    FA_ASSERT(first < end && end - first <= MOST_TILE_KEYS);
+    int words = (int)fa_blocks(end - first, 64);
+    kept->first = first;
+    kept->end = end;
+    for (int word = 0; word <= words; word++) {
+        kept->by_any[word] = 0;
+        kept->by_all[word] = UINT64_MAX;
+    }
+    for (int r = 0; r < t->row_count; r++) {
+        if (r && fa_same_line(t->rows[r].line, t->rows[r - 1].line)) {
+            kept->by_row[r] = kept->by_row[r - 1];
+            continue;
+        }
+        uint64_t *bitmap = kept->bitmaps[r];
+        fa_line_bits(bitmap, t->rows[r].line, first, end);
+        bitmap[words] = 0;
+        kept->by_row[r] = bitmap;
+        for (int word = 0; word < words; word++) {
+            kept->by_any[word] |= bitmap[word];
+            kept->by_all[word] &= bitmap[word];
+        }
+    }
+}
+
+INLINE uint64_t bits_from(const uint64_t *bitmap, int64_t place) {
+    const uint64_t *word = bitmap + (place >> 6);
+    return word[0] >> (place & 63) | word[1] << 1 << (63 - (place & 63));
+}
+
+// The first key from `key` on whose bit is `wanted`, or the end.
+INLINE int64_t next_bit(const kept_keys *kept, const uint64_t *bitmap, int64_t key, bool wanted) {
+    for (; key < kept->end; key += 64) {
+        uint64_t found = bits_from(bitmap, key - kept->first) ^ (wanted ? 0 : UINT64_MAX);
+        if (found) return fa_min(key + __builtin_ctzll(found), kept->end);
+    }
+    return kept->end;
+}
+
+// Where the kept keys that start at `key` end: at the first gap of `gap` keys, or after the last.
+INLINE int64_t end_of_part(const kept_keys *kept, int64_t key, int gap) {
+    for (;;) {
+        int64_t end = next_bit(kept, kept->by_any, key, false);
+        key = next_bit(kept, kept->by_any, end, true);
+        if (key == kept->end || key - end >= gap) return end;
+    }
+}
+
+// Folds the holes of the rows' lines into the tile's bias.
+static void fold_kept(tile *result, const kept_keys *kept) {
+    const tile t = *result;
+    enum { STEP = 32 };  // keys whose bits fit in any lane
+    bits lane_bits = {0};
+    UNROLLED(i, LANES) lane_bits[i] = (real_bits)1 << i;
+    for (int first = 0; first < t.keys; first += STEP) {
+        int count = (int)fa_min(STEP, t.keys - first);
+        real_bits words[MOST_TILE_ROWS];
+        for (int r = 0; r < t.row_count; r++)
+            words[r] = (uint32_t)bits_from(kept->by_row[r], t.first_key - kept->first + first);
+        for (int r = t.row_count; r < padded(t.row_count); r++) words[r] = words[r - 1];
+
+        for (int lane = 0; t.rows_across && lane < t.row_count; lane += LANES) {
+            bits word = (bits)load(words + lane);
+            for (int key = first; key < first + count; key++, word >>= 1)
+                hide_in_bias(t, key * t.stride + lane, (bits)((word & 1) == 0));
+        }
+        for (int r = 0; !t.rows_across && r < t.row_count; r++)
+            for (int key = 0; key < count; key += LANES)
+                hide_in_bias(t, r * t.stride + first + key,
+                             (bits)((lane_bits & words[r] >> key) == 0));
+    }
+    result->biased = true;
+}
+
+#endif
