@@ -16,6 +16,7 @@ typedef struct {
     void (*forward)(fa_worker *), (*backward)(fa_worker *);
     void (*copy)(fa_worker *), (*activate)(fa_worker *), (*normalize)(fa_worker *);
     void (*merge)(fa_worker *);
+    void (*write_pages)(fa_worker *), (*read_pages)(fa_worker *);  // see page_move.h
 } fa_kernels;
 
 const fa_kernels *fa_kernels_for(fa_type arithmetic);

@@ -2,43 +2,47 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import contextlib
+import copy
+import sys
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from . import _arrays, _core
-from ._types import Input, Layout, Result, Window
+from . import _arrays, _cache_pickle, _core
+from ._types import Input, Precision, Result, Window
 
+if TYPE_CHECKING:
+    import torch
+
+CacheLayout = Literal["HLD", "LHD", "packed"]
 _Integers = NDArray[np.int64]
 
-
-class _Contents(NamedTuple):
-    """Replaced whole, as the last step of a change, so an error or Ctrl-C leaves no half of one."""
-
-    keys: NDArray[Any]  # (batch, heads, capacity, features)
-    values: NDArray[Any]
-    lengths: _Integers
-    longest: int
-    # The last append: its token count, or None after `truncate`; where it began in each sequence;
-    # and how many of its tokens were real, or None for all.
-    appended: int | None
-    starts: _Integers
-    counts: _Integers | None
+_ORDER = _core.option_order(
+    "causal scale mask key_mask bias window q_offset softcap alibi_slopes sinks "  # noqa: SIM905
+    "dropout seed layout precision return_lse out threads".split()
+)
 
 
 class KVCache:
-    """Keys and values for generation, appended in amortised constant time per token.
+    """Keys and values for generation, in pages that sequences share until one of them writes.
+
+    Memory follows the tokens held. Nothing is copied to grow, and no full page to fork.
 
     Parameters
     ----------
     batch, kv_heads, head_dim : int
     value_dim : int, optional
         The default is `head_dim`.
-    dtype : {"float32", "float16", "bfloat16", "float64"}
-        The storage type. Half types make long caches faster to read.
+    dtype : {"float32", "float16", "bfloat16", "float64", "int8", "int4"}
+        The storage type, by name or as NumPy's or PyTorch's. Narrow types make long caches smaller
+        and faster to read. "int8" changes a result by about 1%, and "int4" by over 10%. In those
+        two the tokens of a page share scales, so a hidden one can change its neighbours' rounding.
     capacity : int, optional
-        Tokens to reserve for each sequence. It is no limit.
+        The length that sequences are expected to reach. It is a hint, and never needed.
+    sliding_window : int, optional
+        A query sees at most ``sliding_window - 1`` keys before it, and older pages are freed.
 
     Examples
     --------
@@ -51,6 +55,9 @@ class KVCache:
     ((1, 2, 1, 8), array([6]))
     """
 
+    # Replaced whole, as the last step of a change, so an error or Ctrl-C leaves no half of one.
+    _contents: _core.Contents
+
     def __init__(
         self,
         batch: int,
@@ -58,61 +65,51 @@ class KVCache:
         head_dim: int,
         *,
         value_dim: int | None = None,
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike | torch.dtype = "float32",
         capacity: int | None = None,
+        sliding_window: int | None = None,
     ) -> None:
-        rows = (
-            _size("batch", batch, 0),
-            _size("kv_heads", kv_heads, 0),
-            _size("capacity", 0 if capacity is None else capacity, 0),
-        )
-        features = _size("head_dim", head_dim, 1, _core.MOST_FEATURES)
-        value_features = (
-            features if value_dim is None else _size("value_dim", value_dim, 1, _core.MOST_FEATURES)
-        )
-        storage = _storage_type(dtype)
-        keys, values = (_core.empty((*rows, n), storage) for n in (features, value_features))
-        lengths = np.zeros(rows[0], np.int64)
-        self._contents = _Contents(keys, values, lengths, 0, None, lengths, None)
+        if capacity is not None:
+            _size("capacity", capacity, 0)
+        self._contents = _empty(batch, kv_heads, head_dim, value_dim, dtype, sliding_window)
 
     @property
     def lengths(self) -> _Integers:
-        """The number of tokens in each sequence, as a fresh array."""
-        return self._contents.lengths.copy()
+        """The number of tokens in each sequence, freed ones included, as a fresh array."""
+        return self._contents.lengths
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the pages in use, each counted once."""
+        return self._contents.nbytes
+
+    @property
+    def dtype(self) -> str:
+        """The name of the storage type."""
+        return self._contents.format[3]
+
+    @property
+    def sliding_window(self) -> int | None:
+        """The most keys that a query sees, up to and including its own."""
+        return self._contents.format[4] or None
 
     def append(
-        self, k: Input, v: Input, lengths: Input | None = None, *, layout: Layout = "HLD"
+        self, k: Input, v: Input, lengths: Input | None = None, *, layout: CacheLayout = "HLD"
     ) -> None:
         """Copy n tokens to the end of each sequence. If that fails, the cache is as it was.
 
         Parameters
         ----------
         k, v : array_like, (batch, kv_heads, n, head_dim) and (batch, kv_heads, n, value_dim)
-            A finite value that is too large for the cache's type is a ValueError.
+            A finite value that is too large for the cache's type is a ValueError. So is one that
+            is not finite, in an integer cache.
         lengths : int or array_like of int, optional
             Only the first ``lengths[b]`` tokens are real in sequence b. 0 is allowed.
-        layout : {"HLD", "LHD"}
-            With "LHD", the tokens come before the heads.
+        layout : {"HLD", "LHD", "packed"}
+            With "LHD", the tokens come before the heads. With "packed", the arrays are
+            (lengths.sum(), kv_heads, features), sequence after sequence.
         """
-        old = self._contents
-        transposed = _core.is_tokens_first(layout)
-        new_keys, new_values = _core.operand("k", k), _core.operand("v", v)
-        n = _count_tokens("k", new_keys.shape, old.keys.shape, transposed, None)
-        _count_tokens("v", new_values.shape, old.values.shape, transposed, n)
-        if lengths is None:
-            counts, ends, longest = None, old.lengths + n, old.longest + n
-        else:
-            counts = self._per_sequence(lengths)
-            _arrays.check_range("lengths", counts, n)
-            ends = old.lengths + counts
-            longest = int(ends.max(initial=0))
-        keys, values = old.keys, old.values
-        if longest > keys.shape[2]:
-            capacity = max(longest, 2 * keys.shape[2], 16)
-            keys, values = _gather(old, np.arange(len(ends)), capacity)
-        _core.store_tokens("k", keys, new_keys, old.lengths, counts, transposed)
-        _core.store_tokens("v", values, new_values, old.lengths, counts, transposed)
-        self._contents = _Contents(keys, values, ends, longest, n, old.lengths, counts)
+        self._contents = self._contents.append(k, v, lengths, layout)
 
     def attend(
         self,
@@ -130,7 +127,8 @@ class KVCache:
         sinks: Input | None = None,
         dropout: float = 0.0,
         seed: int | None = None,
-        layout: Layout = "HLD",
+        layout: CacheLayout = "HLD",
+        precision: Precision = "highest",
         return_lse: bool = False,
         out: Input | None = None,
         threads: int | None = None,
@@ -146,81 +144,107 @@ class KVCache:
         q : array_like, (batch, H, L, head_dim)
         causal, scale, mask, key_mask, bias, window, q_offset, softcap, alibi_slopes, sinks
             As in `fastattn.attention`. The key axis of a mask or bias is ``lengths.max()``.
-        dropout, seed, layout, return_lse, out, threads
+        dropout, seed, precision, return_lse, out, threads
             As in `fastattn.attention`.
+        layout : {"HLD", "LHD", "packed"}
+            With "packed", `q` is (tokens, H, head_dim): the real tokens of the last `append`,
+            sequence after sequence. `mask` and `bias` are then refused.
         """
-        held, queries = self._contents, _core.operand("q", q)
-        q_offset, counts = _align(held, queries.shape, layout, q_offset)
-        options = (causal, scale, mask, key_mask, bias, window, q_offset, held.lengths, softcap,
-                   alibi_slopes, sinks, dropout, seed, layout, return_lse, out, threads,
-                   held.longest, counts)  # fmt: skip
-        return _core.attention_in_order(queries, held.keys, held.values, options, _ORDER)
+        options = (causal, scale, mask, key_mask, bias, window, q_offset, softcap, alibi_slopes,
+                   sinks, dropout, seed, layout, precision, return_lse, out, threads)  # fmt: skip
+        return self._contents.attend(q, options, _ORDER)
 
     def truncate(self, lengths: Input) -> None:
-        """Drop tokens from the end of each sequence, such as rejected drafts.
+        """Drop tokens from the end of each sequence, such as rejected drafts, and free their pages.
 
         Parameters
         ----------
         lengths : int or array_like of int
-            The new lengths, one or one for each sequence. None may be above the current one.
+            The new lengths, one or one for each sequence. None may be above the current one. With
+            `sliding_window`, none may be so low that the next token would see a freed one; undoing
+            the last `append` and cutting to 0 always work.
         """
-        old, ends = self._contents, self._per_sequence(lengths)
-        if ((ends < 0) | (ends > old.lengths)).any():
-            raise ValueError(f"lengths is {ends}, but must be from 0 to the current {old.lengths}")
-        longest = int(ends.max(initial=0))
-        self._contents = _Contents(old.keys, old.values, ends, longest, None, ends, None)
+        self._contents = self._contents.truncate(lengths)
 
     def reorder(self, indices: Input) -> None:
-        """Gather sequences, as beam search does.
+        """Gather sequences, as beam search does. No token is copied.
 
         Parameters
         ----------
         indices : sequence of int
             They may repeat, and their count is the new batch size.
         """
-        old = self._contents
-        picked = _arrays.indices("indices", _core.integers("indices", indices), len(old.lengths))
-        keys, values = _gather(old, picked, old.keys.shape[2])
-        ends, starts = old.lengths[picked], old.starts[picked]
-        counts = None if old.counts is None else old.counts[picked]
-        longest = int(ends.max(initial=0))
-        self._contents = _Contents(keys, values, ends, longest, old.appended, starts, counts)
+        self._contents = self._contents.reorder(indices)
 
-    def __copy__(self) -> KVCache:
-        """Return a cache with its own storage, since both would append to shared storage."""
-        copy = object.__new__(type(self))
-        vars(copy).update(vars(self))
-        copy.reorder(np.arange(len(self._contents.lengths)))
-        return copy
+    def read(self) -> tuple[Result, Result]:
+        """Return copies of the keys and the values, as (batch, kv_heads, lengths.max(), features).
+
+        Padding and freed tokens are zeros. An integer cache gives float32.
+        """
+        return self._contents.read()
+
+    def __copy__(self) -> Self:
+        """Return an independent cache, which shares each page until one of the two writes to it."""
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self), _contents=self._contents.copy())
+        return clone
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        clone = memo[id(self)] = self.__copy__()
+        others = {name: x for name, x in vars(self).items() if name != "_contents"}
+        vars(clone).update(copy.deepcopy(others, memo))
+        return clone
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_contents": _cache_pickle.save(self._contents)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _contents=_cache_pickle.load(state.get("_contents"), _empty))
 
     def __repr__(self) -> str:
-        held = self._contents
-        return f"<KVCache of {held.keys.dtype}, lengths {held.lengths}>"
-
-    def _weights(self, q: Input, **options: Any) -> Result:
-        """Return the weights of the same call to `attend`."""
-        held, queries = self._contents, _core.operand("q", q)
-        offset, counts = _align(held, queries.shape, options.get("layout"), options.get("q_offset"))
-        ours = {"q_offset": offset, "kv_lengths": held.lengths, "q_lengths": counts}
-        return _core.weights(
-            queries, held.keys, {"causal": True, **options, **ours, "cached": held.longest}
-        )
-
-    def _per_sequence(self, lengths: Input) -> _Integers:
-        given, batch = _core.integers("lengths", lengths), len(self._contents.lengths)
-        if given.shape not in ((), (1,), (batch,)):
-            raise ValueError(f"lengths has shape {given.shape}, but must be one number or {batch}")
-        return np.broadcast_to(given, batch).copy()
+        return f"<KVCache of {self.dtype}, lengths {self.lengths}>"
 
 
-def _align(
-    held: _Contents, shape: tuple[int, ...], layout: object, q_offset: Input | None
-) -> tuple[Input | None, _Integers | None]:
-    """Return the position of the first query, and how many queries are real, where known."""
-    axis = -3 if len(shape) > 2 and isinstance(layout, str) and layout == "LHD" else -2
-    if len(shape) < 2 or shape[axis] != held.appended:
-        return q_offset, None
-    return held.starts if q_offset is None else q_offset, held.counts
+def cache_attend(cache: KVCache, q: object, options: dict[str, Any]) -> None:
+    """Fill ``options["out"]``, of any float type. No option has a default, not even "causal"."""
+    cache._contents.attend_into(q, options)
+
+
+def cache_weights(cache: KVCache, q: Input, **options: Any) -> Result:
+    """Return the weights of the same call to `attend`."""
+    return cache._contents.weights(q, {"causal": True, **options})
+
+
+class _Contents(NamedTuple):
+    """What a pickle of format 1 holds, under this name."""
+
+    keys: NDArray[Any]  # (batch, heads, capacity, features)
+    values: NDArray[Any]
+    lengths: _Integers
+    longest: int
+    # The last append: its token count, or None after `truncate`; where it began in each sequence;
+    # and how many of its tokens were real, or None for all.
+    appended: int | None
+    starts: _Integers
+    counts: _Integers | None
+
+
+def _empty(
+    batch: object,
+    kv_heads: object,
+    head_dim: object,
+    value_dim: object,
+    dtype: object,
+    sliding_window: object,
+) -> _core.Contents:
+    return _core.empty_contents(
+        _size("batch", batch, 0),
+        _size("kv_heads", kv_heads, 0),
+        _size("head_dim", head_dim, 1, _core.MOST_FEATURES),
+        _size("value_dim", head_dim if value_dim is None else value_dim, 1, _core.MOST_FEATURES),
+        type_name(dtype),
+        0 if sliding_window is None else _size("sliding_window", sliding_window, 1),
+    )
 
 
 def _size(name: str, x: object, least: int, most: int = 2**62) -> int:
@@ -230,44 +254,17 @@ def _size(name: str, x: object, least: int, most: int = 2**62) -> int:
     return size
 
 
-def _storage_type(dtype: Any) -> np.dtype[Any]:
-    if isinstance(dtype, str) and dtype == "bfloat16":
-        return _arrays.bfloat16()
-    message = f"dtype must be float32, float16, bfloat16 or float64, not {dtype!r}"
-    try:
-        storage: np.dtype[Any] = np.dtype(dtype)
-    except (TypeError, ValueError):
-        raise TypeError(message) from None
-    known = storage.name in ("float32", "float16", "bfloat16", "float64")
-    if dtype is None or not known or not storage.isnative:
-        raise TypeError(message)
-    return storage
-
-
-def _count_tokens(
-    name: str, shape: tuple[int, ...], stored: tuple[int, ...], transposed: bool, n: int | None
-) -> int:
-    """Check the shape of new keys or values. A batch of one may leave out its batch axis."""
-    batch, heads, _, features = stored
-    tokens = n if n is not None else shape[-3 if transposed else -2] if len(shape) > 2 else "n"
-    wanted = (batch, tokens, heads, features) if transposed else (batch, heads, tokens, features)
-    if shape != wanted and (1, *shape) != wanted:
-        raise ValueError(f"{name} has shape {shape}, but must be ({', '.join(map(str, wanted))})")
-    return int(tokens)
-
-
-def _gather(old: _Contents, picked: NDArray[Any], capacity: int) -> list[NDArray[Any]]:
-    """Copy the real tokens of some sequences to new keys and values."""
-    copies = []
-    for stored in (old.keys, old.values):
-        copy = _core.empty((len(picked), stored.shape[1], capacity, stored.shape[3]), stored.dtype)
-        for to, source in enumerate(picked):
-            copy[to, :, : old.lengths[source]] = stored[source, :, : old.lengths[source]]
-        copies.append(copy)
-    return copies
-
-
-_ORDER = _core.option_order(
-    "causal scale mask key_mask bias window q_offset kv_lengths softcap alibi_slopes sinks "  # noqa: SIM905
-    "dropout seed layout return_lse out threads cached q_lengths".split()
-)
+def type_name(dtype: Any) -> str:
+    """Return the name of a storage type that is given in any way."""
+    torch = sys.modules.get("torch")
+    name = None
+    if isinstance(dtype, str) and dtype in _core.CACHE_TYPES:
+        name = str(dtype)
+    elif torch is not None and isinstance(dtype, torch.dtype):
+        name = str(dtype).removeprefix("torch.")
+    elif dtype is not None:
+        with contextlib.suppress(TypeError, ValueError):
+            name = np.dtype(dtype).name if np.dtype(dtype).isnative else None
+    if name not in _core.CACHE_TYPES:
+        raise TypeError(f"dtype must be one of {', '.join(_core.CACHE_TYPES)}, not {dtype!r}")
+    return name

@@ -71,10 +71,12 @@ cdef object run_attention(Problem p, Options options):
 
 def weights(q, k, dict options not None):
     """Return the attention map of the queries that "rows" picks."""
-    cdef Problem p = describe(q, k, None, from_dict(options), False)
+    return run_weights(describe(q, k, None, from_dict(options), False), options.get("rows"))
+
+
+cdef object run_weights(Problem p, object rows):
     p.c.precision = FA_HIGHEST
     count = p.c.queries
-    rows = options.get("rows")
     if rows is not None:
         rows = _arrays.sliced("rows", rows, count) if isinstance(rows, slice) else rows
         picked = _arrays.indices("rows", integers("rows", rows), count)

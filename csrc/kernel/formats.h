@@ -2,10 +2,23 @@
 #ifndef FASTATTN_KERNEL_FORMATS_H
 #define FASTATTN_KERNEL_FORMATS_H
 
+#include "coded.h"
+#include "coded_product.h"
 #include "page_format.h"
+
+// Products that only the float32 kernels have.
+#if FA_DOUBLE
+#define IN_FLOAT32(function) NULL
+#else
+#define IN_FLOAT32(function) function
+#endif
 
 static const page_format PAGE_FORMATS[] = {
     [FA_UNCODED] = {0},
+    [FA_CODED_INT8] = {pack_int8_keys, pack_int8_values, IN_FLOAT32(score_int8),
+                       IN_FLOAT32(add_int8_values)},
+    [FA_CODED_INT4] = {pack_int4_keys, pack_int4_values, IN_FLOAT32(score_int4),
+                       IN_FLOAT32(add_int4_values)},
 };
 
 #endif

@@ -4,6 +4,7 @@
 #include "elementwise.h"
 #include "forward.h"
 #include "merge.h"
+#include "page_tasks.h"
 
 _Static_assert(TILE_KEYS % LANES == 0, "forward tile");
 _Static_assert(BACKWARD_ROWS % PANEL_ROWS == 0 && BACKWARD_KEYS % 2 == 0, "backward tile");
@@ -25,4 +26,6 @@ const fa_kernels KERNELS = {
     .copy = copy,
     .activate = activate,
     .normalize = normalize,
+    .write_pages = write_pages,
+    .read_pages = read_pages,
 };

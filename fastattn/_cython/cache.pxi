@@ -1,1 +1,294 @@
 # The pages of a KVCache.
+
+cdef extern from "page.h" nogil:
+    void fa_hold_page(char *)
+    void fa_drop_page(char *)
+    int64_t fa_live_pages()
+
+cdef extern from "cache.h" nogil:
+    enum: FA_PAGE_TOKENS
+
+    ctypedef struct fa_cache_format:
+        int64_t kv_heads
+        int features, value_features
+        fa_type type
+        fa_coding coding
+        int64_t window
+
+    ctypedef struct fa_cache:
+        fa_cache_format format
+        int64_t batch, longest, appended
+        fa_page_list *lists
+        int64_t *lengths
+        int64_t *starts
+        int64_t *counts
+
+    ctypedef struct fa_tokens:
+        fa_runner runner
+        fa_array k, v
+        int64_t count
+        const int64_t *counts
+        flag packed, refused_keys
+
+    ptrdiff_t fa_head_bytes(const fa_cache_format *, flag)
+    fa_paging fa_paging_of(const fa_cache *)
+    fa_cache *fa_new_cache(const fa_cache_format *, int64_t)
+    fa_cache *fa_gather_cache(const fa_cache *, const int64_t *, int64_t)
+    fa_cache *fa_truncate_cache(const fa_cache *, const int64_t *)
+    void fa_free_cache(fa_cache *)
+    int64_t fa_first_needed(const fa_cache_format *, int64_t)
+    fa_status fa_append_tokens(const fa_cache *, fa_tokens *, fa_cache **)
+    fa_status fa_read_tokens(const fa_cache *, fa_tokens *)
+    int64_t *fa_give_table(fa_cache *, int64_t, fa_page_list)
+    void fa_set_length(fa_cache *, int64_t, int64_t, int64_t)
+    ptrdiff_t fa_saved_bytes(const fa_cache_format *, flag, int)
+    void fa_save_page(const fa_cache_format *, flag, int, const char *, char *)
+    char *fa_load_page(const fa_cache_format *, flag, int, const char *)
+
+# Each type of cache: that of its float pages, and its coding.
+CACHE_TYPES = {
+    "float32": (<int>FA_FLOAT32, <int>FA_UNCODED),
+    "float16": (<int>FA_FLOAT16, <int>FA_UNCODED),
+    "bfloat16": (<int>FA_BFLOAT16, <int>FA_UNCODED),
+    "float64": (<int>FA_FLOAT64, <int>FA_UNCODED),
+    "int8": (<int>FA_FLOAT32, <int>FA_CODED_INT8),
+    "int4": (<int>FA_FLOAT32, <int>FA_CODED_INT4),
+}
+PAGE_TOKENS = <int>FA_PAGE_TOKENS
+
+
+def live_pages():
+    return fa_live_pages()
+
+
+cdef Form cache_form(object layout) except *:
+    if layout is "HLD":  # the usual case, told quickly
+        return HLD
+    if not isinstance(layout, str) or layout not in ("HLD", "LHD", "packed"):
+        raise ValueError(f"layout must be 'HLD', 'LHD' or 'packed', not {layout!r}")
+    return HLD if layout == "HLD" else LHD if layout == "LHD" else PACKED
+
+
+cdef object copy_of_integers(const int64_t *numbers, int64_t count):
+    copy = np_empty(count, DTYPES[FA_INT64])
+    memcpy(from_numpy("the copy", copy, FA_INT64).data, numbers, count * sizeof(int64_t))
+    return copy
+
+
+cdef Array one_for_each(object lengths, int64_t batch):
+    """Return a dense copy of the argument, which nobody else can change."""
+    given = integers("lengths", lengths)
+    if given.shape != (batch,):
+        if given.shape not in ((), (1,)):
+            raise ValueError(f"lengths has shape {given.shape}, but must be one number or {batch}")
+        given = np.full(batch, given, np.int64)
+    return from_numpy("lengths", given, FA_INT64)
+
+
+cdef void place_tokens(fa_array *to, Array a, Form form) noexcept:
+    to.data, to.type = a.data, <fa_type>a.kind
+    to.batch[0], to.column = a.stride(4), a.stride(1)
+    to.head, to.row = a.stride(3 if form == HLD else 2), a.stride(2 if form == HLD else 3)
+
+
+cdef Contents contents_of(fa_cache *c):
+    """Take over what a function of cache.h has made."""
+    cdef Contents contents
+    if c == NULL:
+        raise MemoryError("cannot allocate the cache's pages")
+    try:
+        contents = Contents.__new__(Contents)
+    except MemoryError:
+        fa_free_cache(c)
+        raise
+    contents.c = c
+    return contents
+
+
+def empty_contents(int64_t batch, int64_t kv_heads, int features, int value_features, str dtype, int64_t window):
+    """The caller has checked the sizes."""
+    cdef fa_cache_format f
+    f.kv_heads, f.features, f.value_features, f.window = kv_heads, features, value_features, window
+    f.type, f.coding = CACHE_TYPES[dtype]
+    if int(kv_heads) * <object>fa_head_bytes(&f, False) >> 52:
+        raise MemoryError(f"cannot allocate a page of {kv_heads} heads")
+    return contents_of(fa_new_cache(&f, batch))
+
+
+@cython.final
+@cython.no_gc
+cdef class Contents:
+    """What a KVCache holds. It never changes: each change returns another, which shares its pages.
+
+    No two KVCache objects have the same Contents, since an append may write where only the
+    Contents that it starts from has a page.
+    """
+
+    cdef fa_cache *c
+
+    def __init__(self):
+        raise TypeError("Contents are made by empty_contents")
+
+    def __dealloc__(self):
+        fa_free_cache(self.c)
+
+    @property
+    def lengths(self):
+        return copy_of_integers(self.c.lengths, self.c.batch)
+
+    @property
+    def format(self):
+        """(kv_heads, head_dim, value_dim, dtype, window), where a window of 0 is none."""
+        cdef fa_cache_format *f = &self.c.format
+        return f.kv_heads, f.features, f.value_features, self.type_name(), f.window
+
+    @property
+    def nbytes(self):
+        cdef const fa_page_list *pages
+        cdef int64_t b, i
+        cdef set tables = set(), floats = set(), coded = set()
+        for b in range(self.c.batch):
+            pages = &self.c.lists[b]
+            if <uintptr_t>pages.entries not in tables:
+                tables.add(<uintptr_t>pages.entries)
+                for i in range(pages.count):
+                    (coded if pages.first + i < pages.coded_end else floats).add(pages.entries[i])
+        cdef fa_cache_format *f = &self.c.format
+        return f.kv_heads * (len(floats) * fa_head_bytes(f, False) + len(coded) * fa_head_bytes(f, f.coding != FA_UNCODED))
+
+    cdef str type_name(self):
+        wanted = (<int>self.c.format.type, <int>self.c.format.coding)
+        return [name for name, codes in CACHE_TYPES.items() if codes == wanted][0]
+
+    cdef int64_t count_tokens(self, str name, Array a, int64_t features, Form form, n) except -1:
+        """Check the shape of new keys or values. A batch of one may leave out its batch axis."""
+        cdef int64_t heads = self.c.format.kv_heads, tokens = a.size(2 if form == HLD else 3)
+        cdef bint fits = a.ndim == 3 if form == PACKED else a.ndim in (3, 4) and a.size(4) == self.c.batch
+        if fits and a.size(1) == features and a.size(3 if form == HLD else 2) == heads:
+            if n is None or n == tokens:
+                return tokens
+        shown = n if n is not None else tokens if a.ndim > 2 else "n"
+        wanted = [heads, shown, features] if form == HLD else [shown, heads, features]
+        if form != PACKED:
+            wanted.insert(0, self.c.batch)
+        raise ValueError(
+            f"{name} has shape {a.shape}, but must be ({', '.join(map(str, wanted))})"
+            + (": (lengths.sum(), kv_heads, features)" if form == PACKED else "")
+        )
+
+    def append(self, k, v, lengths, layout):
+        cdef fa_cache_format *f = &self.c.format
+        cdef Form form = cache_form(layout)
+        cdef Array keys = operand("k", k), values = operand("v", v), counts
+        cdef fa_tokens t
+        memset(&t, 0, sizeof(t))
+        total = None
+        if lengths is not None:
+            counts = one_for_each(lengths, self.c.batch)
+            t.counts = <const int64_t *>counts.data
+        if form == PACKED:
+            if lengths is None:
+                raise ValueError("lengths is required with layout='packed': pass each sequence's number of tokens")
+            _arrays.check_range("lengths", counts.owner, keys.size(3))
+            total = sum(counts.owner.tolist())
+        cdef int64_t n = self.count_tokens("k", keys, f.features, form, total)
+        self.count_tokens("v", values, f.value_features, form, n)
+        if form != PACKED and lengths is not None:
+            _arrays.check_range("lengths", counts.owner, n)
+
+        t.packed = form == PACKED
+        t.count = counts.owner.max(initial=0) if t.packed else n
+        place_tokens(&t.k, keys, form)
+        place_tokens(&t.v, values, form)
+        prepare_runner(&t.runner, None, self.is_large(n, 1 if t.packed else self.c.batch))
+        cdef fa_cache *grown = NULL
+        with nogil:
+            status = fa_append_tokens(self.c, &t, &grown)
+        if status == FA_OVERFLOW:
+            raise self.refusal("k" if t.refused_keys else "v")
+        if status != FA_NO_MEMORY:
+            check(status)
+        return contents_of(grown)
+
+    cdef bint is_large(self, int64_t tokens, int64_t batch) noexcept:
+        cdef fa_cache_format *f = &self.c.format
+        cdef int64_t elements = f.kv_heads * (f.features + f.value_features)
+        if multiply_overflows(elements, tokens, &elements) or multiply_overflows(elements, batch, &elements):
+            return True
+        return elements >= THREADED_ELEMENTS
+
+    cdef object refusal(self, str name):
+        if self.c.format.coding == FA_UNCODED:
+            return ValueError(
+                f"{name} holds a finite value that is too large for a {self.type_name()} cache: use a wider dtype"
+            )
+        return ValueError(
+            f"{name} holds a value that is not finite, or is 2**126 or more in size, "
+            f"which an {self.type_name()} cache cannot store: use a float dtype"
+        )
+
+    def truncate(self, lengths):
+        cdef Array given = one_for_each(lengths, self.c.batch)
+        cdef const int64_t *ends = <const int64_t *>given.data
+        cdef int64_t b
+        for b in range(self.c.batch):
+            if not 0 <= ends[b] <= self.c.lengths[b]:
+                raise ValueError(f"lengths is {given.owner}, but must be from 0 to the current {self.lengths}")
+            if ends[b] and fa_first_needed(&self.c.format, ends[b]) < self.freed(b):
+                raise ValueError(
+                    f"lengths holds {ends[b]} for sequence {b}, but sliding_window has freed its first "
+                    f"{self.freed(b)} tokens: it can be cut to 0, or to {self.freed(b) + self.c.format.window - 1} or more"
+                )
+        return contents_of(fa_truncate_cache(self.c, ends))
+
+    cdef inline int64_t freed(self, int64_t sequence) noexcept:
+        return self.c.lists[sequence].first * FA_PAGE_TOKENS
+
+    def reorder(self, indices):
+        cdef Array given = from_numpy("indices", integers("indices", indices), FA_INT64)
+        cdef int64_t *picked = <int64_t *>given.data
+        cdef int64_t i, batch = self.c.batch
+        if given.ndim != 1:
+            raise ValueError(f"indices has shape {given.shape}, but must be a sequence of indices")
+        for i in range(given.sizes[0]):
+            if not -batch <= picked[i] < batch:
+                raise ValueError(f"indices holds {picked[i]}, but there are only {batch} to pick from")
+            picked[i] += batch if picked[i] < 0 else 0
+        return contents_of(fa_gather_cache(self.c, picked, given.sizes[0]))
+
+    def copy(self):
+        return contents_of(fa_gather_cache(self.c, NULL, self.c.batch))
+
+    def read(self):
+        cdef fa_cache_format *f = &self.c.format
+        cdef tuple rows = (self.c.batch, f.kv_heads, self.c.longest)
+        cdef Array k = allocate((*rows, f.features), f.type, True)
+        cdef Array v = allocate((*rows, f.value_features), f.type, True)
+        cdef fa_tokens t
+        memset(&t, 0, sizeof(t))
+        place_tokens(&t.k, k, HLD)
+        place_tokens(&t.v, v, HLD)
+        prepare_runner(&t.runner, None, self.is_large(self.c.longest, self.c.batch))
+        with nogil:
+            status = fa_read_tokens(self.c, &t)
+        check(status)
+        return k.owner, v.owner
+
+    def attend(self, q, tuple values not None, bytes order not None):
+        cdef Options options = from_tuple(values, order)
+        return run_attention(describe_cached(q, self, options, True), options)
+
+    def attend_into(self, q, dict given not None):
+        """Fill the option "out", which may have any float type no wider than the arithmetic."""
+        cdef Problem p = describe_cached(q, self, from_dict(given), True)
+        cdef Array out = read("out", given["out"])
+        cdef bint fits = out.is_float() and (out.kind != FA_FLOAT64 or p.c.arithmetic == FA_FLOAT64)
+        out = p.take_result("out", out, p.shape_with(p.c.value_features), out.kind if fits else p.kind)
+        run_forward(p, out, None, None)
+
+    def weights(self, q, dict given not None):
+        return run_weights(describe_cached(q, self, from_dict(given), False), given.get("rows"))
+
+
+include "cache_attend.pxi"
+include "cache_saving.pxi"

@@ -29,37 +29,6 @@ cdef int overwrite(Array to, Array source, fa_runner runner) except -1:
         check(run_copy(&c))
 
 
-def is_tokens_first(layout):
-    return tokens_first(layout)
-
-
-def store_tokens(str name, storage, Array tokens not None, starts, counts, bint transposed):
-    """Copy counts[b] of the tokens of sequence b to storage[b, :, starts[b]:].
-
-    The caller has checked the shapes, and that there is room. `counts` may be None, for all.
-    """
-    cdef Array to = read("storage", storage), first = read("starts", starts), number
-    cdef fa_copy_problem c
-    memset(&c, 0, sizeof(c))
-    c.batch.axes, c.batch.sizes[0], c.refuse_overflow = 1, to.size(4), True
-    c.heads, c.rows, c.columns = to.size(3), tokens.size(3 if transposed else 2), to.size(1)
-    place_plainly(&c.to, &c.batch, to)
-    place_plainly(&c.source, &c.batch, tokens)
-    if transposed:
-        c.source.head, c.source.row = c.source.row, c.source.head
-    place_batch(&c.starts, &c.batch, first, 0)
-    if counts is not None:
-        number = read("counts", counts)
-        place_batch(&c.counts, &c.batch, number, 0)
-    prepare_runner(&c.runner, None, to.size(4) * c.heads * c.rows * c.columns >= THREADED_ELEMENTS)
-    cdef fa_status status = run_copy(&c)
-    if status == FA_OVERFLOW:
-        raise ValueError(
-            f"{name} holds a finite value that is too large for a {to.type_name()} cache: use a wider dtype"
-        )
-    check(status)
-
-
 cdef void *dense(str name, object x, object like, tuple shape) except? NULL:
     """Return the data of an array that the caller keeps alive, or NULL for None."""
     if x is None:

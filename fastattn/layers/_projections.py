@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import KVCache, attention, attention_weights
+from .._cache import cache_weights
 from ._inputs import Floats, integer
 from ._linear import Linear, side_by_side
 from ._weights import Weights
@@ -91,7 +92,7 @@ class Projections:
                     f"head_dim={k.shape[-1]}, value_dim={v.shape[-1]}): {error}"
                 ) from None
             result = self._mix(cache.attend(q, layout="LHD", **options))
-            weights = cache._weights(q, layout="LHD", **options) if weigh else None
+            weights = cache_weights(cache, q, layout="LHD", **options) if weigh else None
         if x.ndim == 2:
             return result[0], None if weights is None else weights[0]
         return result, weights

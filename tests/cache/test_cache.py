@@ -22,7 +22,6 @@ from support import (
     inputs,
     normal,
     options_for,
-    peak_allocation,
 )
 from views import VIEWS
 
@@ -135,6 +134,47 @@ def test_append_copies_from_any_strides(view):
     assert_same(cache.attend(q), fastattn.attention(q, k, v, causal=True))
 
 
+@pytest.mark.parametrize(
+    ("batch", "leading"), [(1, ()), (1, (2,)), (1, (3, 2)), (2, (2,)), (2, (1, 2)), (2, (3, 2, 2))]
+)
+def test_queries_broadcast_against_the_cache(batch, leading):
+    q, k, v = normal(*leading, 2, 5), normal(batch, 1, 70, 5), normal(batch, 1, 70, 3)
+    cache, lengths = KVCache(batch, 1, 5, value_dim=3), np.array([70, 9])[:batch]
+    cache.append(k, v, lengths)
+    dense = Dense(q, k, v, kv_lengths=lengths)
+    assert_within(cache.attend(q, causal=False), dense.out, dense.out_error("generic"))
+
+
+@pytest.mark.parametrize(("batch", "heads"), [(0, 2), (2, 0)])
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_a_cache_without_sequences_or_heads(batch, heads, dtype):
+    cache, x = KVCache(batch, heads, 4, dtype=dtype), normal(batch, heads, 200, 4)
+    cache.append(x, x)
+    cache = pickle.loads(pickle.dumps(cache))
+    assert cache.attend(x).shape == x.shape
+    assert cache.read()[0].shape == (batch, heads, 200 if batch else 0, 4)
+    assert cache.nbytes == 0
+
+
+@pytest.mark.parametrize("name", ["float32", "float16", "bfloat16", "float64", "int8", "int4"])
+def test_a_dtype_is_known_by_its_name(name):
+    cache = KVCache(1, 1, 4, dtype=name)
+    assert (cache.dtype, cache.sliding_window) == (name, None)
+    if name != "int4":
+        assert KVCache(1, 1, 4, dtype=np.dtype(name)).dtype == name
+    for member in ("dtype", "nbytes", "sliding_window"):
+        with pytest.raises(AttributeError):
+            setattr(cache, member, getattr(cache, member))
+
+
+def test_a_dtype_may_be_pytorchs():
+    torch = pytest.importorskip("torch")
+    for name in ("float32", "float16", "bfloat16", "float64", "int8"):
+        assert KVCache(1, 1, 4, dtype=getattr(torch, name)).dtype == name
+    with pytest.raises(TypeError, match="dtype"):
+        KVCache(1, 1, 4, dtype=torch.int32)
+
+
 def test_an_empty_cache():
     cache = KVCache(2, 1, 4, value_dim=3)
     assert_same(cache.lengths, np.zeros(2, np.int64))
@@ -163,16 +203,6 @@ def test_a_copy_is_independent(clone):
     other.truncate(0)
     other.append(normal(2, 2, 5, 4), normal(2, 2, 5, 4))
     assert_same(contents(cache, 4), contents(filled(), 4))
-
-
-def test_appends_rarely_move_the_cache():
-    x = normal(1, 1, 1, 512)
-
-    def moves(cache):
-        return sum(peak_allocation(lambda: cache.append(x, x)) > 16 * x.nbytes for _ in range(1000))
-
-    assert 0 < moves(KVCache(1, 1, 512)) < 15
-    assert moves(KVCache(1, 1, 512, capacity=1000)) == 0
 
 
 @pytest.mark.parametrize("L", [1, 20])
@@ -236,7 +266,11 @@ REFUSED = {
         *(lambda cache, n=n: cache.append(X, X, n) for n in ([5, 6], [-1, 0], [1] * 3, [1.0, 2.0])),
         *(lambda cache, n=n: cache.truncate(n) for n in (3, [3, 3], -1, [1] * 3, 0.5, None, 2**70)),
     ],
-    "layout": [lambda cache: cache.append(X, X, layout="BSHD")],
+    "layout": [
+        lambda cache: cache.append(X, X, layout="BSHD"),
+        lambda cache: cache.attend(X, causal=False, layout="BSHD"),
+    ],
+    "precision": [lambda cache: cache.attend(X, causal=False, precision="best")],
     "indices": [
         lambda cache, i=i: cache.reorder(i)
         for i in ([0, 2], [-3], [0.0], [[0, 1]], [True, False], None, 0, [2**70])
@@ -261,10 +295,14 @@ def test_a_refused_call_changes_nothing(name, number):
     ("name", "value"),
     [
         *itertools.product(
-            ["batch", "kv_heads", "head_dim", "value_dim", "capacity"], [-1, 1.5, "2"]
+            ["batch", "kv_heads", "head_dim", "value_dim", "capacity", "sliding_window"],
+            [-1, 1.5, "2"],
         ),
+        ("sliding_window", 0),
         *itertools.product(["head_dim", "value_dim"], [0, 2**21, 2**70]),
-        *itertools.product(["dtype"], ["int8", "complex64", "half precision", ">f4", 3]),
+        *itertools.product(
+            ["dtype"], ["int16", "uint8", None, "complex64", "half precision", ">f4", 3]
+        ),
     ],
 )
 def test_a_bad_constructor_argument(name, value):
@@ -324,4 +362,11 @@ def test_a_signal_during_a_long_append_changes_nothing():
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, before)
+    assert_same(contents(cache, 4), contents(filled(), 4))
+
+
+def test_more_tokens_than_memory_are_refused_at_once():
+    cache, x = filled(), np.broadcast_to(np.float32(1), (2, 2, 2**50, 4))
+    with pytest.raises(MemoryError):
+        cache.append(x, x)
     assert_same(contents(cache, 4), contents(filled(), 4))

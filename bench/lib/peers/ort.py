@@ -113,3 +113,40 @@ def forms(problem: Problem, threads: int) -> Builders:
     if L in (1, S) or (L < S and B == 1):
         found["GroupQueryAttention"] = grouped
     return found
+
+
+def integer_cache(problem: Problem, bits: int, threads: int) -> Form:
+    """Return a decoding step of GroupQueryAttention on a cache of 8 or 4 bits.
+
+    Its scales are one for each feature, and are calibrated here on the whole cache.
+    """
+    (B, H, L, D), (_, Hkv, S, _), top = problem.q.shape, problem.k.shape, 2 ** (bits - 1) - 1
+    cache, scales = [], []
+    for x in (problem.k, problem.v):
+        scale = np.abs(x).max(axis=(0, 2), keepdims=True) / top
+        codes = np.rint(x / scale).astype(np.int8)
+        if bits == 4:
+            nibbles = (codes + 8).astype(np.uint8)
+            codes = nibbles[..., ::2] | nibbles[..., 1::2] << 4
+        cache.append(placed(codes))
+        scales.append(placed(scale))
+    inputs: list[Array | None] = [
+        *(_tokens_first(x[:, :, -L:]) for x in (problem.q, problem.k, problem.v)),
+        *cache,
+        np.full(B, S - 1, np.int32),
+        np.array(S, np.int32),
+        *[None] * 5,
+        *scales,
+    ]
+    form = _bound(
+        "GroupQueryAttention",
+        inputs,
+        [_tokens_first(problem.q), *cache],
+        threads,
+        num_heads=H,
+        kv_num_heads=Hkv,
+        kv_cache_bit_width=bits,
+        k_quant_type="PER_CHANNEL",
+        v_quant_type="PER_CHANNEL",
+    )
+    return Form(form.call, lambda _: form.read(_).reshape(B, L, H, D).swapaxes(1, 2))

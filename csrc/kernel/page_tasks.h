@@ -1,0 +1,208 @@
+// Moves tokens into a cache's pages, and out of them.
+#ifndef FASTATTN_KERNEL_PAGE_TASKS_H
+#define FASTATTN_KERNEL_PAGE_TASKS_H
+
+#include "../page_move.h"
+#include "../pool.h"
+#include "coded.h"
+
+// The numbers that a cache refuses: those from `least` up, and unless `takes_special` also NaN and
+// infinity.
+typedef struct {
+    vec least;
+    bits takes_special;
+} limit;
+
+INLINE limit limit_of(const fa_cache_format *f) {
+    if (f->coding) return (limit){splat((real)FA_CODED_LIMIT), {0}};
+    // The smallest magnitude that rounds to infinity.
+    double least = f->type == REAL_TYPE     ? INFINITY
+                   : f->type == FA_FLOAT16  ? 65520
+                   : f->type == FA_BFLOAT16 ? 0x1.ffp127
+                                            : 0x1.ffffffp127;
+    return (limit){splat((real)least), ~(bits){0}};
+}
+
+INLINE bits exceeds(vec x, limit l) {
+    return ~(bits)(absolute(x) < l.least) & (is_finite(x) | ~l.takes_special);
+}
+
+// These three copy `rows` rows of a matrix to a place of the given type, whose own rows are dense
+// and `stride` bytes apart. They return the lanes in which a number exceeded the limit.
+INLINE bits copy_straight(fa_type type, char *to, ptrdiff_t stride, matrix from, int rows,
+                          limit l) {
+    ptrdiff_t size = fa_type_size(type);
+    bits refused = {0};
+    for (int r = 0; r < rows; r++, to += stride, from.data += from.row) {
+        for (int c = 0; c < from.columns; c += LANES) {
+            int left = from.columns - c;
+            vec x = read_vector(from.type, from.data + c * from.column, from.column, left);
+            refused |= exceeds(x, l);
+            write_vector(type, to + c * size, size, left, x);
+        }
+    }
+    return refused;
+}
+
+// One row becomes one column.
+INLINE bits copy_to_column(fa_type type, char *to, ptrdiff_t stride, matrix from, limit l) {
+    ptrdiff_t size = fa_type_size(type);
+    bits refused = {0};
+    for (int c = 0; c < from.columns; c += LANES) {
+        int count = (int)fa_min(from.columns - c, LANES);
+        vec x = read_vector(from.type, from.data + c * from.column, from.column, count);
+        refused |= exceeds(x, l);
+        char dense[VECTOR_BYTES];
+        store_as(type, dense, x);
+        for (int i = 0; i < count; i++, to += stride) memcpy(to, dense + i * size, (size_t)size);
+    }
+    return refused;
+}
+
+INLINE bits copy_transposed(fa_type type, char *to, ptrdiff_t stride, matrix from, int rows,
+                            limit l) {
+    ptrdiff_t size = fa_type_size(type);
+    bits refused = {0};
+    int r = 0;
+    for (; r + LANES <= rows; r += LANES) {
+        for (int c = 0; c < from.columns; c += LANES) {
+            const char *corner = from.data + r * from.row + c * from.column;
+            int left = from.columns - c;
+            vec block[LANES];
+            UNROLLED(i, LANES) {
+                block[i] = read_vector(from.type, corner + i * from.row, from.column, left);
+                refused |= exceeds(block[i], l);
+            }
+            transpose(block);
+            UNROLLED(i, LANES)
+                if (i < left) store_as(type, to + (c + i) * stride + r * size, block[i]);
+        }
+    }
+    for (; r < rows; r++)
+        refused |= copy_to_column(type, to + r * size, stride, from_row(from, r), l);
+    return refused;
+}
+
+INLINE bool copy_matrix_as(fa_type type, char *to, ptrdiff_t stride, matrix from, int rows, limit l,
+                           bool transposes) {
+    if (transposes) return any_lane(copy_transposed(type, to, stride, from, rows, l));
+    return any_lane(copy_straight(type, to, stride, from, rows, l));
+}
+
+// Converts to the type of the cache's float pages. Returns whether a number was refused.
+OUTLINE bool copy_matrix(const fa_cache_format *f, char *to, ptrdiff_t stride, const matrix *from,
+                         int rows, bool transposes) {
+    FA_ASSERT(FA_DOUBLE || f->type != FA_FLOAT64);
+    limit l = limit_of(f);
+    if (f->type == FA_FLOAT16)
+        return copy_matrix_as(FA_FLOAT16, to, stride, *from, rows, l, transposes);
+    if (f->type == FA_BFLOAT16)
+        return copy_matrix_as(FA_BFLOAT16, to, stride, *from, rows, l, transposes);
+    if (FA_DOUBLE && f->type == FA_FLOAT32)
+        return copy_matrix_as(FA_FLOAT32, to, stride, *from, rows, l, transposes);
+    return copy_matrix_as(REAL_TYPE, to, stride, *from, rows, l, transposes);
+}
+
+// Only the float32 kernels are given coded pages to write or read.
+#if FA_DOUBLE
+static void decode_head(const fa_cache_format *f, char *to, const char *from) {
+    (void)f;
+    (void)to;
+    (void)from;
+    FA_ASSERT(false);
+}
+#define encode_head decode_head
+#else
+static void decode_head(const fa_cache_format *f, char *to, const char *from) {
+    decode_matrix(f->coding, (float *)to, from, fa_coded_keys(f->coding, f->features));
+    decode_matrix(f->coding, (float *)(to + fa_values_offset(f)), from,
+                  fa_coded_values(f->coding, f->features, f->value_features));
+}
+
+static void encode_head(const fa_cache_format *f, char *to, const char *from) {
+    encode_matrix(f->coding, to, fa_coded_keys(f->coding, f->features), (const float *)from);
+    encode_matrix(f->coding, to, fa_coded_values(f->coding, f->features, f->value_features),
+                  (const float *)(from + fa_values_offset(f)));
+}
+#endif
+
+// It reads no later token, which another thread may be writing.
+static void copy_kept(const fa_cache_format *f, char *to, const char *from, int kept) {
+    ptrdiff_t size = fa_type_size(f->type);
+    ptrdiff_t values = fa_values_offset(f);
+    for (ptrdiff_t at = 0; at < values; at += FA_PAGE_TOKENS * size)
+        memcpy(to + at, from + at, (size_t)(kept * size));
+    memcpy(to + values, from + values, (size_t)(kept * size * f->value_features));
+}
+
+INLINE matrix head_of(const fa_array *array, const char *first, int64_t head, int columns) {
+    return (matrix){first + head * array->head, array->type, array->row, array->column, columns};
+}
+
+// Adds the move's new tokens to one head of a float page. False if a number is refused.
+static bool add_tokens(fa_page_moves *all, const fa_page_move *move, int64_t head, char *to) {
+    const fa_cache_format *f = all->format;
+    ptrdiff_t size = fa_type_size(f->type);
+    ptrdiff_t value_bytes = f->value_features * size;
+    matrix k = head_of(&all->tokens->k, move->k, head, f->features);
+    matrix v = head_of(&all->tokens->v, move->v, head, f->value_features);
+    if (copy_matrix(f, to + move->kept * size, FA_PAGE_TOKENS * size, &k, move->added, true)) {
+        atomic_store(&all->refused_keys, true);
+        return false;
+    }
+    to += fa_values_offset(f) + move->kept * value_bytes;
+    return !copy_matrix(f, to, value_bytes, &v, move->added, false);
+}
+
+// A page that is to be coded is first put together in scratch.
+static bool write_head(fa_page_moves *all, const fa_page_move *move, int64_t head, char *scratch) {
+    const fa_cache_format *f = all->format;
+    char *target = move->target + head * fa_head_bytes(f, move->target_coded);
+    char *plain = move->target_coded ? scratch : target;
+    if (move->kept && move->source != move->target) {
+        const char *source = move->source + head * fa_head_bytes(f, move->source_coded);
+        if (move->source_coded)
+            decode_head(f, plain, source);
+        else
+            copy_kept(f, plain, source, move->kept);
+    }
+    if (move->added && !add_tokens(all, move, head, plain)) return false;
+    if (move->target_coded) encode_head(f, target, plain);
+    return true;
+}
+
+static void write_pages(fa_worker *worker) {
+    fa_page_moves *all = (fa_page_moves *)worker->job->context;
+    int64_t heads = all->format->kv_heads;
+    for (int64_t task; (task = fa_claim(worker)) >= 0;) {
+        if (write_head(all, &all->moves[task / heads], task % heads, worker->scratch)) continue;
+        int running = FA_OK;  // an interruption has an exception waiting, and must be reported
+        atomic_compare_exchange_strong(&worker->job->status, &running, FA_OVERFLOW);
+    }
+}
+
+static void read_head(const fa_page_moves *all, const fa_page_move *move, int64_t head,
+                      char *scratch) {
+    const fa_cache_format *f = all->format;
+    const fa_tokens *to = all->tokens;
+    const char *plain = move->source + head * fa_head_bytes(f, move->source_coded);
+    if (move->source_coded) {
+        decode_head(f, scratch, plain);
+        plain = scratch;
+    }
+    ptrdiff_t size = fa_type_size(f->type);
+    matrix k = {plain, f->type, FA_PAGE_TOKENS * size, size, move->kept};
+    matrix v = {plain + fa_values_offset(f), f->type, f->value_features * size, size,
+                f->value_features};
+    copy_matrix(f, move->k + head * to->k.head, to->k.row, &k, f->features, true);
+    copy_matrix(f, move->v + head * to->v.head, to->v.row, &v, move->kept, false);
+}
+
+static void read_pages(fa_worker *worker) {
+    const fa_page_moves *all = worker->job->context;
+    int64_t heads = all->format->kv_heads;
+    for (int64_t task; (task = fa_claim(worker)) >= 0;)
+        read_head(all, &all->moves[task / heads], task % heads, worker->scratch);
+}
+
+#endif
