@@ -9,6 +9,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NoReturn
 
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -16,12 +17,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ._masks import SUPPORTS_SDPA
 from ._names import PRECISIONS, is_from_library
 from ._wrapping import wrap
+from .adapters import adapt
 
 
 def guard_models() -> None:
     """Have every model checked when it is built with one of our names, or switched to one."""
     wrap(PreTrainedModel, "get_correct_attn_implementation", _choose)
     wrap(PreTrainedModel, "set_attn_implementation", _switch)
+    wrap(PreTrainedModel, "post_init", _finish)
 
 
 def _choose(original: Callable[..., str], model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
@@ -45,10 +48,14 @@ def _switch(
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
     configs = [config for part in parts for config in _with_subconfigs(part.config)]
     before = [(config, config._attn_implementation) for config in configs]
+    # Transformers asks whether a model can be switched before it asks us.
+    for part in parts:
+        for judge in _judges(part):
+            adapt(judge, part)
     try:
         original(model, attn_implementation, *args, **kwargs)
         switched = [part for part in parts if part.config._attn_implementation in PRECISIONS]
-        if not switched:
+        if not switched or _never_reaches_us(model):
             _refuse(type(model), names[0])
         # Transformers asks only the first of the parts that share a configuration.
         for part in switched:
@@ -57,6 +64,49 @@ def _switch(
         for config, name in before:
             config._attn_implementation_internal = name
         raise
+
+
+def _finish(
+    original: Callable[..., None], model: PreTrainedModel, *args: Any, **kwargs: Any
+) -> None:
+    original(model, *args, **kwargs)
+    name = model.config._attn_implementation
+    if name in PRECISIONS and not _is_being_built_as_a_part(model) and _never_reaches_us(model):
+        _refuse(type(model), name)
+
+
+def _is_being_built_as_a_part(model: PreTrainedModel) -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        owner = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
+        if isinstance(owner, PreTrainedModel) and owner is not model:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _never_reaches_us(model: PreTrainedModel) -> bool:
+    """Transformers passes a whole source file if any one of its layers uses the interface."""
+    kinds = {type(layer) for layer in model.modules()}
+    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    if any(map(_uses_interface, kinds)) or any(
+        adapt(x, part) for part in parts for x in _judges(part)
+    ):
+        return False
+    attentions = [kind for kind in kinds if kind.__name__.endswith("Attention")]
+    return bool(attentions) and all(map(is_from_library, attentions))
+
+
+@functools.cache
+def _uses_interface(kind: type) -> bool:
+    methods = (
+        inspect.unwrap(x)
+        for base in kind.__mro__
+        for x in vars(base).values()
+        if inspect.isfunction(x)
+    )
+    codes = (getattr(method, "__code__", None) for method in methods)
+    return any(code and "ALL_ATTENTION_FUNCTIONS" in code.co_names for code in codes)
 
 
 def _requested(request: Any) -> list[Any]:
@@ -72,11 +122,17 @@ def _with_subconfigs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
             yield from _with_subconfigs(subconfig)
 
 
-def _admit(model: PreTrainedModel, name: str) -> None:
+def _judges(model: PreTrainedModel) -> list[type[PreTrainedModel]]:
     # Transformers judges a class by the source file that defines it, which says nothing of a
     # subclass in another file or a notebook. So its own classes decide, where the model has any.
     family = [kind for kind in type(model).__mro__ if issubclass(kind, PreTrainedModel)]
-    for judge in [kind for kind in family if is_from_library(kind)] or family[:1]:
+    return [kind for kind in family if is_from_library(kind)] or family[:1]
+
+
+def _admit(model: PreTrainedModel, name: str) -> None:
+    for judge in _judges(model):
+        if adapt(judge, model):
+            continue
         if not judge._can_set_attn_implementation():
             _refuse(type(model), name)
         _close_tables(model, judge, name)

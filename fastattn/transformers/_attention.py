@@ -9,14 +9,21 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from transformers.utils import output_capturing
 
+from .._biases import RelativeBias
 from ..torch._dispatch import attend
 from ..torch._kernel import Options
-from ._documents import find_documents, keep_apart
-from ._keywords import HARMLESS, check_unknown
-from ._lazy import LazyMask
+from ..torch._structure import take_apart
+from ._batching import BATCH_KEYWORDS, attend_to_batch
+from ._compiled import carried_options
+from ._documents import find_documents, is_tower
+from ._keywords import HARMLESS, callers_bounds, check_unknown
+from ._lazy import Deferred, LazyMask
 from ._names import descends_from_library
-from ._weights import attention_with_weights
+from ._stored import attend_in_place
+from ._weights import attention_with_weights, dense_bias
 
+#: A `position_bias` that adds nothing, for layers that would make one of zeros in place of None.
+NO_BIAS = "no bias"
 _BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k")
 
 
@@ -32,7 +39,7 @@ def attention(
     sliding_window: object = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    position_bias: Tensor | None = None,
+    position_bias: Any = None,
     output_attentions: bool | None = None,
     fastattn_precision: str = "highest",
     **kwargs: Any,
@@ -41,31 +48,7 @@ def attention(
 
     `sliding_window` is for implementations that take no mask. "eager" and "sdpa" never read it.
     """
-    has_bounds, row_sinks = False, None
-    for name, given in kwargs.items():
-        if name in HARMLESS or given is None:
-            continue
-        if name in _BOUNDS:
-            has_bounds = True
-        elif name == "sinks" and _is_one_for_each_row(given, query):
-            row_sinks = given
-        else:
-            check_unknown(module, name, attention_mask is not None)
-
-    if attention_mask is not None:
-        options = _from_mask(attention_mask, query, key)
-    elif query.shape[-2] > 1 and _is_causal(module, is_causal):
-        # The first query is at position 0, since a static cache is longer than its contents.
-        options = {"causal": True, "q_offset": 0}
-    else:
-        options = {}
-    if has_bounds and not _holds_bounds(attention_mask, kwargs.get("cu_seq_lens_q")):
-        B, L, S = query.shape[0], query.shape[-2], key.shape[-2]
-        documents = find_documents(kwargs, getattr(module, "config", None), B, L, S)
-        if documents is not None:
-            keep_apart(options, documents, S)
-    if position_bias is not None:
-        options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
+    options: Options = {}
     if scaling is not None:
         options["scale"] = scaling if type(scaling) is float else _number("scaling", scaling)
     if softcap is not None:
@@ -76,16 +59,91 @@ def attention(
         options["dropout"] = _number("dropout", dropout)
     if fastattn_precision != "highest":
         options["precision"] = fastattn_precision
+    if position_bias is not None and not isinstance(position_bias, str):
+        options["bias"] = position_bias
+        if isinstance(position_bias, RelativeBias):
+            options["q_offset"] = kwargs.pop("q_offset", key.shape[-2] - query.shape[-2])
 
-    weights = None
+    has_bounds, row_sinks, is_batch = False, None, "write_index" in kwargs
+    for name, given in kwargs.items():
+        if name in HARMLESS or given is None:
+            continue
+        if name in _BOUNDS:
+            has_bounds = True
+        elif name == "sinks" and _is_one_for_each_row(given, query):
+            row_sinks = given
+        elif not (is_batch and name in BATCH_KEYWORDS):
+            check_unknown(module, name, attention_mask is not None)
+
+    if is_batch:
+        if attention_mask is not None or "bias" in options or row_sinks is not None:
+            raise ValueError(
+                f"{type(module).__name__} has a mask or a bias of its own, which fastattn cannot "
+                'apply in generate_batch: use generate, or attn_implementation="eager"'
+            )
+        return attend_to_batch(module, query, key, value, options, kwargs), None
+
+    if query.shape[-2] > 1:
+        if attention_mask is None and _is_causal(module, is_causal):
+            # The first query is at position 0, since a static cache is longer than its contents.
+            options.update(causal=True, q_offset=0)
+        if not has_bounds and not isinstance(attention_mask, LazyMask):
+            kwargs = _dropped_bounds(module)
+            has_bounds = bool(kwargs)
+    if has_bounds and not _holds_bounds(attention_mask, kwargs.get("cu_seq_lens_q")):
+        B, L, S = query.shape[0], query.shape[-2], key.shape[-2]
+        documents = find_documents(kwargs, getattr(module, "config", None), B, L, S)
+        if documents is not None:
+            options["mask_starts"], options["mask_ends"] = (x[:, None, :, None] for x in documents)
+
     if output_attentions or _weights_are_collected(module):
-        out, weights = attention_with_weights(query, key, value, options, row_sinks)
-    elif row_sinks is not None:
-        out, lse = attend(query, key, value, options, "tokens_first", True)
-        out = (out * torch.sigmoid(lse[..., None] - row_sinks)).to(out.dtype)
+        _add_mask(options, attention_mask, query, key)
+        out, weights = attention_with_weights(query, _plain(key), _plain(value), options, row_sinks)
+        return out.transpose(1, 2).contiguous(), weights
+    if (
+        is_dynamo_compiling()
+        and _may_carry_options(attention_mask)
+        and not isinstance(key, Deferred)
+    ):
+        return _attend_in_graph(
+            query, key, value, attention_mask, row_sinks, **take_apart(options)
+        ), None
+    return _attend(query, key, value, attention_mask, row_sinks, options), None
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, row_sinks: Tensor | None, options: Options
+) -> Tensor:
+    _add_mask(options, mask, q, k)
+    if isinstance(k, Deferred) or isinstance(v, Deferred):
+        if row_sinks is None and (out := attend_in_place(q, k, v, options)) is not None:
+            return out.transpose(1, 2).contiguous()
+        k, v = _plain(k), _plain(v)
+    if row_sinks is None:
+        out = attend(q, k, v, options, "tokens_first")
     else:
-        out = attend(query, key, value, options, "tokens_first")
-    return out.transpose(1, 2).contiguous(), weights
+        out, lse = attend(q, k, v, options, "tokens_first", True)
+        out = (out * torch.sigmoid(lse[..., None] - row_sinks)).to(out.dtype)
+    return out.transpose(1, 2).contiguous()
+
+
+def _plain(x: Tensor) -> Tensor:
+    return x.to_values() if isinstance(x, Deferred) else x
+
+
+def _may_carry_options(mask: Tensor | None) -> bool:
+    """Whether a mask that Dynamo is tracing may be one of `mask_in_graph`'s."""
+    if type(mask) is not Tensor or torch.compiler.is_exporting():
+        return False
+    return mask.ndim == 4 and mask.shape[2] > 1
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _attend_in_graph(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, row_sinks: Tensor | None, **options: Any
+) -> Tensor:
+    """Dynamo leaves this whole, so it gets the very object that the mask function returned."""
+    return _attend(q, k, v, mask, row_sinks, options)
 
 
 def _is_one_for_each_row(sinks: object, query: Tensor) -> bool:
@@ -98,17 +156,46 @@ def _number(name: str, given: Any) -> float:
     return float(given)
 
 
-def _from_mask(mask: Tensor, query: Tensor, key: Tensor) -> Options:
+def _add_mask(options: Options, mask: Tensor | None, query: Tensor, key: Tensor) -> None:
     """A mask is the whole truth: no causal or window rule is added to it."""
+    if mask is None:
+        return
     if isinstance(mask, LazyMask):
-        shape = mask.shape
-        fits = query.ndim == 4 and shape[2] == query.shape[2] and shape[3] == key.shape[2]
-        if (fits or not mask.options) and mask.is_intact():
-            return dict(mask.options)
-        mask = mask.to_values()
-    if not isinstance(mask, Tensor):
+        held = mask.options if mask.is_intact() else None
+    elif isinstance(mask, Tensor):
+        held = None if is_dynamo_compiling() else carried_options(mask)
+    else:
         raise TypeError(f"attention_mask must be a tensor, not {type(mask).__name__}")
-    return {"bias" if mask.is_floating_point() else "mask": mask}
+    if held is not None:
+        shape = mask.shape
+        if not held or (
+            query.ndim == 4 and shape[2] == query.shape[2] and shape[3] == key.shape[2]
+        ):
+            options.update(held)
+            return
+    if isinstance(mask, LazyMask):
+        mask = mask.to_values()
+    if not mask.is_floating_point():
+        options["mask"] = mask
+    elif "bias" in options:
+        options["bias"] = dense_bias(options, query.shape[-2], key.shape[-2]) + mask
+        options.pop("relative", None)
+        options.pop("by_column", None)
+    else:
+        options["bias"] = mask
+
+
+def _dropped_bounds(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the caller's bounds, in a model that neither passes them on nor has a mask of ours."""
+    keywords = {} if is_dynamo_compiling() else callers_bounds()
+    if keywords and module.training and not is_tower(getattr(module, "config", None)):
+        # A checkpoint would repeat this call when the caller is gone.
+        if any(len(keywords[name]) > 2 for name in _BOUNDS if keywords.get(name) is not None):
+            raise ValueError(
+                f"{type(module).__name__} is not given cu_seq_lens_q, so it cannot be trained on "
+                "packed documents: pass them as a batch"
+            )
+    return keywords
 
 
 def _holds_bounds(mask: Tensor | None, bounds: object) -> bool:

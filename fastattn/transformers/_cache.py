@@ -11,8 +11,10 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from .._cache import type_name
 from ._growing import GrowingLayer, GrowingSlidingLayer
 from ._names import PRECISIONS
+from ._stored import StoredLayer, StoredSlidingLayer
 from ._wrapping import wrap
 
 # Transformers renamed the argument.
@@ -20,6 +22,10 @@ _CACHE_NAMES = ("cache", "past_key_values")
 _GROWING: dict[type, type] = {
     DynamicLayer: GrowingLayer,
     DynamicSlidingWindowLayer: GrowingSlidingLayer,
+}
+_STORED: dict[type, type[StoredLayer]] = {
+    DynamicLayer: StoredLayer,
+    DynamicSlidingWindowLayer: StoredSlidingLayer,
 }
 
 
@@ -34,7 +40,8 @@ class FastattnCache(DynamicCache):
     config : PreTrainedConfig
         The model's configuration.
     dtype : optional
-        Any storage type of `fastattn.KVCache`, such as "int8". The default is the model's.
+        Any storage type of `fastattn.KVCache`, such as "int8". The default is the model's. With
+        one, `layers[i].keys` is a rounded copy, and no gradient reaches the tokens of past calls.
 
     Examples
     --------
@@ -57,7 +64,13 @@ class FastattnCache(DynamicCache):
         if not isinstance(config, PreTrainedConfig):
             raise TypeError(f"config must be a model's configuration, not {type(config).__name__}")
         super().__init__(config=config)
-        self.layers = [_recast(layer, _GROWING) for layer in self.layers]
+        storage = None if dtype is None else type_name(dtype)
+        self.layers = [
+            _STORED[type(layer)].replacing(layer, storage)  # type: ignore[arg-type]
+            if storage and type(layer) in _STORED
+            else _recast(layer, _GROWING)
+            for layer in self.layers
+        ]
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -78,7 +91,9 @@ class FastattnCache(DynamicCache):
         clone = object.__new__(type(self))
         vars(clone).update(vars(self))
         clone.layers = [
-            copy.copy(layer) if isinstance(layer, GrowingLayer) else copy.deepcopy(layer)
+            copy.copy(layer)
+            if isinstance(layer, GrowingLayer | StoredLayer)
+            else copy.deepcopy(layer)
             for layer in self.layers
         ]
         return clone

@@ -7,10 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch._kernel import Options
-
-#: For each query, the first key of its document and the key after the last, each as ``(B, L)``.
-Documents = tuple[Tensor, Tensor]
+from ._rules import Run
 
 _MISFIT = (
     "cu_seq_lens_q and cu_seq_lens_k must rise from 0 to the numbers of queries and of keys, "
@@ -20,13 +17,13 @@ _MISFIT = (
 
 def find_documents(
     keywords: dict[str, Any], config: Any, B: int, L: int, S: int, padding: Tensor | None = None
-) -> Documents | None:
-    """Return the documents that the bounds among `keywords` describe, if there are several.
+) -> Run | None:
+    """Return the keys of each query's document, if the bounds among `keywords` give several.
 
     As in FlashAttention, the bounds count through the rows of the batch, one after another.
     """
     of_q, of_k = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
-    if (of_q is None and of_k is None) or _is_tower(config):
+    if (of_q is None and of_k is None) or is_tower(config):
         return None
     q_bounds = _as_bounds("cu_seq_lens_q", of_k if of_q is None else of_q)
     k_bounds = q_bounds if of_k is None else _as_bounds("cu_seq_lens_k", of_k)
@@ -53,15 +50,7 @@ def find_documents(
     return starts, ends
 
 
-def keep_apart(options: Options, documents: Documents, S: int) -> None:
-    """Add to `options` that a query sees only its own document."""
-    starts, ends = (x[:, None, :, None] for x in documents)
-    keys = torch.arange(S, device="cpu")
-    inside = (starts <= keys) & (keys < ends)
-    options["mask"] = options["mask"] & inside if "mask" in options else inside
-
-
-def _is_tower(config: Any) -> bool:
+def is_tower(config: Any) -> bool:
     """Multimodal models hand the bounds of their text to the encoders of images and sound too."""
     role = getattr(config, "base_config_key", None)
     perceives = role in ("vision_config", "audio_config") or hasattr(config, "patch_size")

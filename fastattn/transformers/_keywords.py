@@ -23,6 +23,7 @@ HARMLESS = frozenset(
     {
         "cache_position",
         "deterministic",
+        "grid_thw",
         "labels",
         "logits_to_keep",
         "max_length_k",
@@ -43,7 +44,7 @@ _SELECTIONS = ("indices", "block_indices")
 _ENTRANCES = ("_call_impl", "forward")
 
 
-def model_calls() -> Iterator[dict[str, Any]]:
+def _model_calls() -> Iterator[dict[str, Any]]:
     """Yield the keywords of each running call of a model, from the outermost inward."""
     entrances = []
     frame: FrameType | None = sys._getframe(1)
@@ -56,6 +57,14 @@ def model_calls() -> Iterator[dict[str, Any]]:
         if isinstance(variables.get("self"), PreTrainedModel):
             keywords = variables.get("kwargs")
             yield keywords if isinstance(keywords, dict) else {}
+
+
+def callers_bounds() -> dict[str, Any]:
+    """Return the keywords of the running model's caller, if they hold bounds of documents."""
+    for keywords in _model_calls():
+        if keywords.get("cu_seq_lens_q") is not None or keywords.get("cu_seq_lens_k") is not None:
+            return keywords
+    return {}
 
 
 def check_unknown(module: torch.nn.Module, name: str, has_mask: bool) -> None:
@@ -74,7 +83,7 @@ def _may_be_the_callers(name: str) -> bool:
     # The compiler has no stack to show, and a checkpoint repeats a call that has already passed.
     if is_dynamo_compiling() or torch._C._current_graph_task_id() != -1:
         return True
-    return name in next(model_calls(), ())
+    return name in next(_model_calls(), ())
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -1,15 +1,17 @@
-"""A mask that holds only its structure until something reads it."""
+"""Tensors, above all masks, that hold only their structure until something reads them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from .._mask import Mask
 from ..torch._kernel import Options
+from ..torch._structure import take_apart
 
 _CPU = torch.device("cpu")
 _aten = torch.ops.aten
@@ -32,13 +34,24 @@ class Deferred(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
+    #: The values, once something has a view of them or has written to them.
+    given_out: Tensor | None = None
+
+    @classmethod
+    def make(cls, shape: tuple[int, ...], dtype: torch.dtype) -> Self:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)  # type: ignore[no-any-return]
+
+    def _build(self) -> Tensor:
+        raise NotImplementedError
+
     def to_values(self) -> Tensor:
         """Return the values as an ordinary tensor, to be read and not kept."""
-        raise NotImplementedError
+        return self._build() if self.given_out is None else self.given_out
 
     def give_out(self) -> Tensor:
         """Return the values as an ordinary tensor, through which they may be changed."""
-        raise NotImplementedError
+        self.given_out = self.to_values()
+        return self.given_out
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -76,51 +89,79 @@ class LazyMask(Deferred):
     options: Options
     #: The bounds of packed documents that `options` already honour.
     bounds: object
-    #: Holds the values once the model has a view of them or has written to them. Aliases share it.
-    given_out: list[Tensor]
+    #: The mask of which this one is some rows, and the first of them.
+    whole: tuple[LazyMask, int] | None
 
     @staticmethod
     def __new__(
         cls: Any, shape: tuple[int, ...], dtype: torch.dtype, options: Options, bounds: object
     ) -> LazyMask:
-        mask: LazyMask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
-        mask.options, mask.bounds, mask.given_out = options, bounds, []
+        mask: LazyMask = cls.make(shape, dtype)
+        mask.options, mask.bounds, mask.whole = options, bounds, None
         return mask
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         # Gradient checkpointing detaches a layer's inputs, and must then repeat the same call.
         if func is _aten.detach.default or func is _aten.alias.default:
-            (mask,) = args
-            alias = cls(mask.shape, mask.dtype, mask.options, mask.bounds)
-            alias.given_out = mask.given_out
-            return alias
+            return args[0]._rows(range(args[0].shape[2]))
+        # Gemma 4 gives its last layers only the last queries.
+        if func is _aten.slice.Tensor and len(args) > 1 and not kwargs:
+            mask, axis, *limits = args
+            kept = range(mask.shape[axis])[slice(*(*limits, None, None)[: max(len(limits), 2)])]
+            if len(kept) == mask.shape[axis]:
+                return mask._rows(range(mask.shape[2]))
+            if axis % 4 == 2 and kept and kept.step == 1:
+                return mask._rows(kept)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
+    def _rows(self, kept: range) -> LazyMask:
+        B, _, L, S = self.shape
+        options = self.options if len(kept) == L else _for_rows(self.options, kept, L)
+        part = LazyMask((B, 1, len(kept), S), self.dtype, options, self.bounds)
+        part.whole = self, kept.start
+        return part
+
+    def _is_given_out(self) -> bool:
+        return self.whole[0]._is_given_out() if self.whole else self.given_out is not None
+
     def to_values(self) -> Tensor:
-        return self.given_out[0] if self.given_out else self._build()
+        return self.give_out() if self.whole and self._is_given_out() else super().to_values()
 
     def give_out(self) -> Tensor:
-        self.given_out[:] = [self.to_values()]
-        return self.given_out[0]
+        if self.whole:
+            return self.whole[0].give_out().narrow(2, self.whole[1], self.shape[2])
+        return super().give_out()
 
     def is_intact(self) -> bool:
         """Whether `options` still stand for the values: looking at a mask changes no result."""
-        if not self.given_out:
+        if not self._is_given_out():
             return True
-        values = self.given_out[0]
-        if torch.compiler.is_compiling() or values.requires_grad:
-            return False
-        return torch.equal(values, self._build())
+        return not torch.compiler.is_compiling() and torch.equal(self.give_out(), self._build())
 
     def _build(self) -> Tensor:
-        return additive(self.options, self.shape, self.dtype)
+        return as_values(self.options, self.shape, self.dtype)
 
 
-def additive(options: Options, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Return the mask that "eager" would add to its scores in place of `options`."""
-    values = torch.zeros(shape, dtype=dtype, device="cpu")
-    return values.masked_fill_(~visible(options, shape[2], shape[3]), torch.finfo(dtype).min)
+def _for_rows(options: Options, kept: range, L: int) -> Options:
+    options, rows = dict(options), slice(kept.start, kept.stop)
+    if "q_offset" in options:
+        options["q_offset"] = options["q_offset"] + kept.start
+    if isinstance(options.get("mask"), Mask):
+        options = take_apart(options)
+    for name in ("mask", "mask_rows"):
+        if name in options:
+            options[name] = options[name].expand(-1, -1, L, -1)[:, :, rows]
+    return options
+
+
+def as_values(options: Options, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Return the mask that "eager" would add in place of `options`, or for bool that of "sdpa"."""
+    keep = visible(options, shape[2], shape[3])
+    if dtype == torch.bool:
+        return keep.expand(shape).clone(memory_format=torch.contiguous_format)
+    values = torch.full(shape, torch.finfo(dtype).min, dtype=dtype, device="cpu")
+    return values.masked_fill_(keep, 0)
 
 
 def visible(options: Options, L: int, S: int) -> Tensor:
@@ -137,4 +178,20 @@ def visible(options: Options, L: int, S: int) -> Tensor:
         keep = keep & (keys <= positions + right)
     if "key_mask" in options:
         keep = keep & options["key_mask"][:, None, None]
+    if isinstance(options.get("mask"), Mask):
+        options = take_apart(options)
+    if "mask_rows" in options:
+        keep = keep & _expand(options["mask_rows"], options["mask_words"], S)
+    if "mask_starts" in options:  # of documents, which have one run for each query
+        keep = keep & (options["mask_starts"] <= keys) & (keys < options["mask_ends"])
     return keep & options["mask"] if "mask" in options else keep
+
+
+@torch.library.custom_op("fastattn::expand_mask", mutates_args=())
+def _expand(rows: Tensor, words: Tensor, S: int) -> Tensor:
+    return torch.from_numpy(Mask._from_parts(rows, words, (*rows.shape[:-1], S)).to_dense())
+
+
+@_expand.register_fake
+def _(rows: Tensor, words: Tensor, S: int) -> Tensor:
+    return rows.new_empty((*rows.shape[:-1], S), dtype=torch.bool)

@@ -15,6 +15,7 @@ from transformers.utils import output_capturing
 
 from ._admission import guard_models
 from ._attention import attention
+from ._batching import serve_batches
 from ._cache import serve_generation
 from ._masks import create_mask
 from ._names import PRECISIONS
@@ -60,6 +61,7 @@ def register() -> None:
             )
     guard_models()
     serve_generation()
+    serve_batches()
     for name, precision in PRECISIONS.items():
         AttentionMaskInterface.register(name, create_mask)
         AttentionInterface.register(

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ..torch._dispatch import attend
 from ..torch._kernel import Options
+from ..torch._plain import _dense_bias
+from ..torch._structure import take_apart
 from ._lazy import visible
 
 
@@ -35,7 +37,7 @@ def _weights(q: Tensor, k: Tensor, options: Options, row_sinks: Tensor | None) -
     if "softcap" in options:
         scores = options["softcap"] * torch.tanh(scores / options["softcap"])
     if "bias" in options:
-        scores = scores + options["bias"]
+        scores = scores + dense_bias(options, *scores.shape[-2:])
     L, S = scores.shape[-2:]
     scores = scores.masked_fill(~visible(options, L, S), -math.inf)
     if "sinks" in options:
@@ -45,6 +47,12 @@ def _weights(q: Tensor, k: Tensor, options: Options, row_sinks: Tensor | None) -
         scores = torch.cat([scores, row_sinks], dim=-1)
     empty = (scores == -math.inf).all(dim=-1, keepdim=True)
     return scores.masked_fill(empty, 0).softmax(dim=-1).masked_fill(empty, 0)[..., :S]
+
+
+def dense_bias(options: Options, L: int, S: int) -> Tensor:
+    """Return the bias of `options` as a tensor, which it may or may not be."""
+    positions = torch.arange(L, device="cpu")[:, None] + options.get("q_offset", S - L)
+    return _dense_bias(take_apart(options), torch.arange(S, device="cpu") - positions)
 
 
 def _grouped_product(rows: Tensor, shared: Tensor) -> Tensor:

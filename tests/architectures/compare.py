@@ -106,7 +106,12 @@ def _check(name, run, ours, arguments, wanted):
 def _tensors(value):
     if isinstance(value, torch.Tensor):
         return [value] if value.is_floating_point() else []
-    parts = value.values() if isinstance(value, dict) else value
+    # Some models return weights unasked, which only "eager" has.
+    parts = (
+        [x for name, x in value.items() if not name.endswith("attentions")]
+        if isinstance(value, dict)
+        else value
+    )
     return (
         [x for part in parts for x in _tensors(part)]
         if isinstance(value, dict | tuple | list)

@@ -127,7 +127,12 @@ def padded(model, inputs, side):
     )
     masks = {}
     for name, source in (("attention_mask", main), ("decoder_attention_mask", "decoder_input_ids")):
-        if name in names and source in inputs:
+        # The decoder of a diffusion model takes a mask over its prompt too.
+        if (
+            name in names
+            and source in inputs
+            and (source == main or not hasattr(model.config, "canvas_length"))
+        ):
             length = inputs[source].shape[1]
             count = PADDING if length < 1000 else length // 4
             masks[name] = torch.ones(BATCH, length, dtype=torch.int64)

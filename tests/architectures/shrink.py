@@ -8,24 +8,31 @@ import torch
 import transformers
 from transformers.models.auto import configuration_auto, modeling_auto
 
-WIDTH, HEADS, HEAD, VOCABULARY, WINDOW = 64, 4, 16, 160, 4
+WIDTH, HEADS, HEAD, VOCABULARY, WINDOW = 64, 4, 16, 160, 6
 #: Token numbers from here up are special. Inputs use those below.
 FIRST_SPECIAL = 100
 MOST_PARAMETERS = 40_000_000
 
 DEPTH = re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|^(\w+_)?(depth|layers)$")
-NOT_DEPTH = re.compile(r"shared|dense|nextn|mtp|conv|feature|channel|per_|residual|lstm|pos_")
+NOT_DEPTH = re.compile(
+    r"shared|dense|nextn|mtp|conv|feature|channel|per_|residual|lstm|pos_|feat_extract"
+)
 LAYER_NUMBERS = re.compile(r"(layers?|indexes|indices|idxs?|layer_ids|blocks)$")
 #: The first pattern that a field's name matches gives the most that the field may be.
 LIMITS = [
     (r"vocab|^hash_", VOCABULARY),
-    (r"^(sliding_window(_size)?|attention_chunk_size|local_attention|index_topk)$", WINDOW),
+    (r"^(sliding_window(_size)?|attention_chunk_size|local_attention)$", WINDOW),
     (r"^(mamba_n_heads|mamba_num_heads|n_mamba_heads)$", 2 * WIDTH // HEAD),
     (r"^mamba_d_ssm$", 2 * WIDTH),
+    (r"^mamba_d_head$", HEAD),
+    (r"^(attn_layer_period|num_layers_per_stack)$", 2),
+    (r"^attn_layer_offset$", 1),
+    (r"^index_topk$", 8),
+    (r"^upsample_groups$", WIDTH),
     (r"heads?(_encoder|_decoder)?$|^num_heads", HEADS),
     (r"^(qk_rope_head_dim|rotary_dim|qk_nope_head_dim)$", HEAD // 2),
     (r"head_?dim|head_size|d_head|^d_kv$|kv_channels|state_size|d_state|chunk_size", HEAD),
-    (r"per_tok|top_?k$|top_k_experts|selected_experts", 2),
+    (r"per_tok|top_?k$|top_k_experts|selected_experts|^moe_k$|per_token$", 2),
     (r"^(n_group|topk_group|n_groups|mamba_n_groups|first_k_dense_replace|num_dense_layers)$", 1),
     (r"kv_shared_layers|nextn|mtp_num|num_mtp", 0),
     (r"experts$|^expert_num", 4),
@@ -41,6 +48,8 @@ LEFT_OPEN = {
     "num_key_value_heads": HEADS,
 }
 LEFT_OPEN |= {
+    "n_shared_experts": 1,
+    "pad_token_id": 0,
     "vocab_size": VOCABULARY,
     "num_experts_per_tok": 2,
     "n_routed_experts": 4,
@@ -131,6 +140,8 @@ def _shrink(fields, narrow, specials):
         small["image_size"] = min(small["image_size"], 4 * small["patch_size"])
     if narrow:
         _split_rotations(small)
+    if fields.get("qk_rope_head_dim"):
+        small.pop("head_dim", None)  # which latent attention derives
     for name in ("suppress_tokens", "begin_suppress_tokens"):
         small.pop(name, None)
     return small

@@ -1,0 +1,265 @@
+"""Cache layers in another type than the model's, whose tokens lie in a `fastattn.KVCache`.
+
+`update` gives the model stand-ins, and attention reads their pages in place. Any other code that
+looks at those, or at `keys` and `values`, gets copies in the model's type.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from .._cache import KVCache, cache_attend
+from .._mask import Mask
+from ..torch._bypass import may_bypass
+from ..torch._kernel import Options, _lend, new_result
+from ..torch._structure import take_apart
+from ._lazy import Deferred
+
+States = tuple[Tensor, Tensor]
+
+
+class StoredStates(Deferred):
+    """The keys, or the values, of a store's last tokens."""
+
+    store: KVCache  # a copy of the layer's, which later changes do not reach
+    part: int  # 0 for keys, 1 for values
+
+    def _build(self) -> Tensor:
+        return _read(self.store, -self.shape[2], self.dtype)[self.part]
+
+
+def _read(store: KVCache, first: int, dtype: torch.dtype) -> States:
+    """Return the keys and the values from token `first` on."""
+
+    def convert(array: Any) -> Tensor:
+        if array.dtype.name == "bfloat16":
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+    keys, values = (convert(x[:, :, first:]).to(dtype).contiguous() for x in store.read())
+    return keys, values
+
+
+def _length(store: KVCache) -> int:
+    return int(store.lengths[0])
+
+
+class StoredLayer(DynamicLayer):  # type: ignore[no-untyped-call]
+    """A `DynamicLayer` that keeps its tokens in the type `storage`."""
+
+    storage: str
+    # The last is the present one. A sliding layer that records its past also keeps the store of
+    # each update since the last crop, and with it the pages that later updates let go.
+    _stores: tuple[KVCache, ...] = ()
+    # How many of the last tokens are `keys` and `values`: in a sliding layer, not all.
+    _held = 0
+    # The copies that have been given out or assigned as those two, which then are the truth.
+    _opened: list[Any] | None = None
+    _form: tuple[int, ...]  # batch, heads, key features, value features
+    _types: tuple[torch.dtype, torch.dtype]
+
+    @classmethod
+    def replacing(cls, layer: DynamicLayer, storage: str) -> StoredLayer:
+        """Return a layer with the settings of a new one of the library's."""
+        stored = object.__new__(cls)
+        settings = {name: x for name, x in vars(layer).items() if name not in ("keys", "values")}
+        vars(stored).update(settings, storage=storage)
+        return stored
+
+    @property  # type: ignore[override]
+    def keys(self) -> Any:
+        return self._open()[0]
+
+    @keys.setter
+    def keys(self, given: Tensor | None) -> None:
+        self._open()[0] = given
+
+    @property  # type: ignore[override]
+    def values(self) -> Any:
+        return self._open()[1]
+
+    @values.setter
+    def values(self, given: Tensor | None) -> None:
+        self._open()[1] = given
+
+    def _open(self) -> list[Any]:
+        if self._opened is None:
+            self._opened = list(self._copies()) if self._stores else [None, None]
+        return self._opened
+
+    def _copies(self) -> States:
+        first, pieces = _length(self._stores[-1]) - self._held, []
+        with torch.inference_mode(False):
+            for store in self._stores:
+                pieces.append(_read(store, first, torch.promote_types(*self._types)))
+                first = max(first, _length(store))
+            keys, values = (torch.cat(x, dim=2) for x in zip(*pieces, strict=True))
+            return keys.to(self._types[0]), values.to(self._types[1])
+
+    def _close(self) -> None:
+        """Take over the changes to `keys` and `values`. Without any, no token is rounded again."""
+        if self._opened is None:
+            return
+        keys, values = self._opened
+        if keys is None or values is None or not keys.numel():
+            self._stores, self._held = (), 0
+        elif not self._stores or not all(map(torch.equal, self._opened, self._copies())):
+            self._start(keys, values)
+        self._opened = None
+
+    def _start(self, keys: Tensor, values: Tensor) -> None:
+        if keys.ndim != 4 or not keys.is_cpu:
+            raise ValueError(
+                f"a cache of {self.storage} takes keys as (batch, heads, tokens, features), on the "
+                f"CPU, not as {tuple(keys.shape)} on {keys.device}"
+            )
+        B, H, count, D = keys.shape
+        window = getattr(self, "sliding_window", None)
+        store = KVCache(
+            B, H, D, value_dim=values.shape[-1], dtype=self.storage, sliding_window=window
+        )
+        store.append(to_dlpack(keys.detach()), to_dlpack(values.detach()))
+        self._stores, self._held = (store,), count
+        self._form, self._types = (B, H, D, values.shape[-1]), (keys.dtype, values.dtype)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> States:
+        self._close()
+        count, new = key_states.shape[-2], (key_states, value_states)
+        before = min(self._held, self.sliding_window - 1) if self.is_sliding else self._held  # type: ignore[attr-defined]
+        records = self.is_sliding and getattr(self, "record_past", False)
+        if self._stores:
+            store = copy.copy(self._stores[-1]) if records else self._stores[-1]
+            store.append(to_dlpack(key_states.detach()), to_dlpack(value_states.detach()))
+            self._stores = (*self._stores, store) if records else (store,)
+            self._held += count
+        else:
+            self._start(*new)
+            self.device, self.is_initialized = key_states.device, True
+        if self.is_sliding:
+            self.cumulative_length += count  # type: ignore[attr-defined]
+            if not records:
+                self._held = min(self._held, self.sliding_window - 1)  # type: ignore[attr-defined]
+        if not before:
+            return new  # a prompt need not attend to its own rounded copy
+        keys, values = self._stand_ins(before + count)
+        if torch.is_grad_enabled() and (key_states.requires_grad or value_states.requires_grad):
+            keys = torch.cat([keys[:, :, :before], key_states], dim=2)
+            values = torch.cat([values[:, :, :before], value_states], dim=2)
+        return keys, values
+
+    def _stand_ins(self, count: int) -> States:
+        B, H, *features = self._form
+        store = copy.copy(self._stores[-1])
+        keys, values = (
+            StoredStates.make((B, H, count, features[i]), self._types[i]) for i in (0, 1)
+        )
+        keys.store, keys.part, values.store, values.part = store, 0, store, 1
+        return keys, values
+
+    def get_seq_length(self) -> int:
+        if self.is_sliding or self._opened is not None:
+            return super().get_seq_length()
+        return self._held
+
+    def crop(self, *args: Any, **kwargs: Any) -> None:
+        """The library's own method crops tokens without values, and shows which ones stay."""
+        self._close()
+        if not self._stores:
+            return
+        self._opened = [torch.empty(1, 1, self._held, 1, device="meta")] * 2
+        try:
+            super().crop(*args, **kwargs)
+            kept = self._opened[0]
+        finally:
+            self._opened = None
+        end = _length(self._stores[-1]) - self._held + kept.storage_offset() + kept.shape[2]
+        store = next(store for store in self._stores if _length(store) >= end)
+        store.truncate(end if kept.shape[2] else 0)
+        self._stores, self._held = (store,), kept.shape[2]
+
+    def _gather(self, choose: Callable[[Tensor], Tensor]) -> None:
+        self._close()
+        if self._stores:
+            sources = choose(torch.arange(self._form[0], device="cpu")).tolist()
+            for store in self._stores:
+                store.reorder(sources)
+            self._form = (len(sources), *self._form[1:])
+
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        self._gather(lambda rows: rows.index_select(0, beam_idx))
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._gather(lambda rows: rows.repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._gather(lambda rows: rows[indices])
+
+    def reset(self) -> None:
+        self._stores, self._held, self._opened, self.is_initialized = (), 0, None, False
+        if self.is_sliding:
+            self.cumulative_length = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        opened = self._opened and [x if x is None else x.clone() for x in self._opened]
+        return vars(self) | {"_stores": tuple(map(copy.copy, self._stores)), "_opened": opened}
+
+
+class StoredSlidingLayer(StoredLayer, DynamicSlidingWindowLayer):  # type: ignore[no-untyped-call, misc]
+    """A `DynamicSlidingWindowLayer` that keeps its tokens in the type `storage`."""
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def attend_in_place(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor | None:
+    """Return attention to a store's own pages, or None if this call needs copies of them."""
+    if not (isinstance(k, StoredStates) and isinstance(v, StoredStates)):
+        return None
+    tensors = [x for x in (q, *options.values()) if isinstance(x, Tensor)]
+    if (
+        (k.part, v.part, k.store) != (0, 1, v.store)
+        or k.given_out is not None
+        or v.given_out is not None
+        or "dropout" in options
+        or not may_bypass(tuple(tensors))
+        or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+    ):
+        return None
+    L, S, length = q.shape[2], k.shape[2], _length(k.store)
+    options = {"q_offset": S - L, **options}
+    if k.store.sliding_window is not None and not _fit_to_window(options, k.store, L, S, length):
+        return None
+    out = new_result(q, k, v, options, "tokens_first")
+    cache_attend(k.store, to_dlpack(q.detach()), _lend(take_apart(options) | {"out": out}, k))
+    return out
+
+
+def _fit_to_window(options: Options, store: KVCache, L: int, S: int, length: int) -> bool:
+    """Count keys from the store's first, if its window hides none that `options` keep."""
+    reach = store.sliding_window - 1  # type: ignore[operator]
+    if options["q_offset"] + L - 1 > reach and options.get("window", (S,))[0] > reach:
+        return False
+    if shift := length - S:
+        if (
+            isinstance(options.get("mask"), Mask)
+            or "mask_rows" in options
+            or "mask_starts" in options
+        ):
+            return False
+        if options["q_offset"] < reach:
+            return False  # its window would reach the tokens before those that the model has
+        options["q_offset"] = options["q_offset"] + shift
+        for name in ("key_mask", "mask", "bias"):
+            if name in options:
+                x = options[name]
+                if not isinstance(x, Tensor) or x.shape[-1] != S:
+                    return False
+                options[name] = torch.nn.functional.pad(x, (shift, 0))
+    return True
