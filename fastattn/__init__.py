@@ -1,6 +1,6 @@
 """Exact softmax attention for CPUs, in linear memory."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 try:
     from ._core import attention as _built  # noqa: F401

@@ -1,5 +1,7 @@
 """Fixtures and Hypothesis settings that all the tests share."""
 
+import zlib
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -10,6 +12,25 @@ settings.register_profile("quick", derandomize=True, max_examples=100, **_COMMON
 # For hunting: pytest --hypothesis-profile=thorough
 settings.register_profile("thorough", derandomize=False, max_examples=5000, **_COMMON)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    about = "run only one in N of each test's cases, and at least one: for slow emulators"
+    parser.addoption("--one-in", type=int, default=1, metavar="N", help=about)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """The cases are picked by a hash of their names, so the choice follows no parameter."""
+    cases = {}
+    for item in items:
+        cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+    kept = set()
+    for group in cases.values():
+        group.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
+        kept.update(group[:: config.getoption("one_in")])
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 @pytest.fixture(params=_core.targets())

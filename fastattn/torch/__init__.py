@@ -12,6 +12,14 @@ except ModuleNotFoundError as _error:
     ) from _error
 
 from ._attention import attention, attention_varlen
+from ._merge import merge_states
+from ._ring import ring_attention
 from ._sdpa import scaled_dot_product_attention
 
-__all__ = ["attention", "attention_varlen", "scaled_dot_product_attention"]
+__all__ = [
+    "attention",
+    "attention_varlen",
+    "merge_states",
+    "ring_attention",
+    "scaled_dot_product_attention",
+]
