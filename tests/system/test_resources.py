@@ -83,9 +83,11 @@ def test_any_allocation_may_fail():
     cache.append(k[:, :, :1], v[:, :, :1])
     held = cache.attend(q[:, :, :1])
 
+    more = np.broadcast_to(k[:, :, :1], (1, 1, 70, 8192))  # more than the first page has room for
+
     def grow():
         try:
-            cache.append(k, v)
+            cache.append(more, more)
         except MemoryError:
             assert cache.lengths == 1
             raise

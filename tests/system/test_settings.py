@@ -22,10 +22,12 @@ def test_the_public_names():
     functions = {"attention", "attention_varlen", "attention_weights", "attention_vjp"}
     functions |= {"additive_attention", "additive_attention_weights", "merge_states", "KVCache"}
     functions |= {"set_num_threads", "get_num_threads", "show_config"}
+    functions |= {"attention_paged", "Mask", "RelativeBias", "GridBias"}
     public = {name for name in vars(fastattn) if not name.startswith("_")}
     modules = {name for name in public if isinstance(getattr(fastattn, name), types.ModuleType)}
     assert public - modules == functions == set(fastattn.__all__) - {"reference", "__version__"}
-    assert {"reference"} <= modules <= {"reference", "layers", "plot", "torch", "transformers"}
+    optional = {"layers", "plot", "torch", "transformers", "jax", "flash_attn"}
+    assert {"reference"} <= modules <= {"reference", *optional}
 
 
 def test_import_loads_only_numpy():
@@ -42,7 +44,7 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdl
 
 def test_bfloat16_names_its_missing_package():
     code = "import sys; sys.modules['ml_dtypes'] = None; import fastattn\n"
-    done = python("-c", code + "fastattn.KVCache(1, 1, 4, dtype='bfloat16')")
+    done = python("-c", code + "fastattn.KVCache(1, 1, 4, dtype='bfloat16').read()")
     assert all(word in done.stderr.splitlines()[-1] for word in ("ml_dtypes", "install"))
 
 
