@@ -11,6 +11,7 @@ export warnings="-Wall -Wextra -Werror"
 
 scratch=$(realpath -m "${KEEP:-$(mktemp -d)}")
 [ -n "${KEEP:-}" ] || trap 'rm -rf "$scratch"' EXIT
+rm -rf "$scratch/source"
 mkdir -p "$scratch/source"
 git ls-files -z | xargs -0 cp --parents -t "$scratch/source"
 cd "$scratch"

@@ -2,6 +2,7 @@
 #ifndef FASTATTN_KERNEL_BIAS_GRADIENT_H
 #define FASTATTN_KERNEL_BIAS_GRADIENT_H
 
+#include "../survey.h"
 #include "bias.h"
 #include "sums.h"
 

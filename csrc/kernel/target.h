@@ -9,8 +9,5 @@
 //
 // A kernel header that is read alone, as by an editor, gets the portable target.
 #ifndef VECTOR_BYTES
-#ifndef FA_DOUBLE
-#define FA_DOUBLE 0
-#endif
 #include "../targets/generic.h"
 #endif

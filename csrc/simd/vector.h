@@ -10,6 +10,15 @@
 #include <stdint.h>
 #include <string.h>
 
+// For a header that is read alone, as by an editor.
+#ifndef VECTOR_BYTES
+#define VECTOR_BYTES 16
+#define SHORT_SUMS 0
+#endif
+#ifndef FA_DOUBLE
+#define FA_DOUBLE 0
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline))
 // A loop over a constant count that must vanish, so that the arrays it indexes become registers.
