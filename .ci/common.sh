@@ -21,8 +21,9 @@ conda_python() {
     [ -d "$1" ] || micromamba create -qy -p "$1" -c conda-forge "python=$2" "${@:3}"
 }
 
-# Builds into built/, and shows the log only if that fails.
+# Builds into built/, unless a wheel was kept there, and shows the log only if that fails.
 build_wheel() {
+    if compgen -G "built/*.whl" >/dev/null; then return; fi
     python -m build source --outdir built "$@" >build.log 2>&1 ||
         { tail -n 100 build.log && exit 1; }
     # A target may be left out for an old compiler, which none of these is.

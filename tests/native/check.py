@@ -155,7 +155,8 @@ def check_headers(jobs: int) -> None:
         for machine, known in UNITS["TARGETS"].items()
         for name, target in known.items()
     }
-    flags = (*UNITS["COMMON_FLAGS"], "-Werror", "-fsyntax-only", "-xc")
+    # simd/vector.h declares what an instruction set must define.
+    flags = (*UNITS["COMMON_FLAGS"], "-Werror", "-Wno-undefined-internal", "-fsyntax-only", "-xc")
 
     def parses(header: Path) -> bool:
         command = ["clang", *flags, *targets.get(header.stem, ()), str(header)]

@@ -39,14 +39,18 @@ static double tie_slack(fa_type type, double x) {
 
 void test_copy(fa_type arithmetic) {
     fa_type from, to;
-    do from = any_float_type(), to = any_float_type();
-    while ((from == FA_FLOAT64 || to == FA_FLOAT64) != (arithmetic == FA_FLOAT64));
+    do {
+        from = any_float_type();
+        to = any_float_type();
+    } while ((from == FA_FLOAT64 || to == FA_FLOAT64) != (arithmetic == FA_FLOAT64));
     shape s = random_shape(), room = s, by_entry = {s.batch, 1, 1, 1};
     fa_copy_problem p = {.batch = s.batch, .heads = s.heads, .rows = s.rows, .columns = s.columns};
     if (!one_in(8) || from == FA_FLOAT64) p.from = new_array(from, s);
     if (one_in(2)) {
-        p.starts = new_array(FA_INT64, by_entry), p.counts = new_array(FA_INT64, by_entry);
-        fill(&p.starts, by_entry, 0, 5.9), fill(&p.counts, by_entry, 0, (double)s.rows + 0.9);
+        p.starts = new_array(FA_INT64, by_entry);
+        p.counts = new_array(FA_INT64, by_entry);
+        fill(&p.starts, by_entry, 0, 5.9);
+        fill(&p.counts, by_entry, 0, (double)s.rows + 0.9);
         room.rows += 5;
     }
     p.to = as_result("the copy", new_array(to, room), room, false);

@@ -44,10 +44,14 @@ static bool grant(void) {
 
 void *__wrap_malloc(size_t bytes) { return grant() ? malloc(bytes) : NULL; }
 void *__wrap_calloc(size_t n, size_t bytes) { return grant() ? calloc(n, bytes) : NULL; }
-void __wrap_free(void *memory) { test.live -= memory != NULL, free(memory); }
+void __wrap_free(void *memory) {
+    test.live -= memory != NULL;
+    free(memory);
+}
 
 void begin_test(const char *name, uint64_t seed) {
-    test.name = name, test.seed = seed;
+    test.name = name;
+    test.seed = seed;
     seed_random(seed);
 }
 
@@ -96,7 +100,8 @@ typedef struct {
 
 static void swap(axis *a, axis *b) {
     axis kept = *a;
-    *a = *b, *b = kept;
+    *a = *b;
+    *b = kept;
 }
 
 static fa_array lay_out(fa_type type, shape s, bool tokens_first, bool irregular) {
@@ -116,10 +121,15 @@ static fa_array lay_out(fa_type type, shape s, bool tokens_first, bool irregular
         if (a->size == 1) continue;
         *a->stride = span + gap;
         span = a->size ? span + (a->size - 1) * *a->stride : 0;
-        if (span && irregular && one_in(5))
-            first += (a->size - 1) * *a->stride, *a->stride = -*a->stride;
+        if (span && irregular && one_in(5)) {
+            first += (a->size - 1) * *a->stride;
+            *a->stride = -*a->stride;
+        }
     }
-    if (!entries_of(&s.batch) || !s.heads || !s.rows || !s.columns) span = 0, first = skew;
+    if (!entries_of(&s.batch) || !s.heads || !s.rows || !s.columns) {
+        span = 0;
+        first = skew;
+    }
     char *memory = test_memory((size_t)(skew + span));
     memset(memory, 0xff, (size_t)(skew + span));
     array.data = memory + first;
@@ -141,7 +151,8 @@ void fill(fa_array *array, shape s, double low, double high) {
 // `array` must be the newest one.
 fa_array as_result(const char *name, fa_array array, shape s, bool adds) {
     block *b = test.results[test.result_count++] = &test.blocks[test.block_count - 1];
-    b->name = name, b->array = array;
+    b->name = name;
+    b->array = array;
     b->expected = test_memory((b->bytes / size_of(array.type) + 1) * sizeof(expectation));
     if (adds) fill(&array, s, 0, 0);
     if (adds)
@@ -156,7 +167,9 @@ void expect(const fa_array *result, char *at, double value, double error) {
         block *b = test.results[i];
         if (b->array.data != result->data) continue;
         expectation *e = &b->expected[(size_t)(at - b->memory) / size_of(result->type)];
-        e->at = at, e->value += value, e->error += error;
+        e->at = at;
+        e->value += value;
+        e->error += error;
         return;
     }
     fail("the test expects something of an array that is no result");

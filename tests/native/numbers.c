@@ -59,10 +59,10 @@ typedef union {
 double get(fa_type type, const char *from) {
     storage x;
     if (type == FA_BOOL) return *from != 0;
-    if (type == FA_FLOAT32) return memcpy(&x, from, 4), x.float32;
-    if (type == FA_FLOAT64) return memcpy(&x, from, 8), x.float64;
-    if (type == FA_INT64) return memcpy(&x, from, 8), (double)x.int64;
-    memcpy(&x, from, 2);
+    memcpy(&x, from, size_of(type));
+    if (type == FA_FLOAT32) return x.float32;
+    if (type == FA_FLOAT64) return x.float64;
+    if (type == FA_INT64) return (double)x.int64;
     if (type == FA_BFLOAT16) return (storage){.word = (uint32_t)x.half << 16}.float32;
     int exponent = x.half >> 10 & 31, fraction = x.half & 1023;
     double size = exponent == 31 ? (fraction ? NAN : INFINITY)

@@ -29,7 +29,9 @@ static bool at_once(void) { return true; }
 // Arrays that repeat one row make a problem that would take hours, in no memory.
 static void test_interruption(fa_type arithmetic) {
     fa_problem p = {.runner = {.threads = 3, .interrupted = at_once}, .arithmetic = arithmetic};
-    p.heads = p.kv_heads = 1, p.queries = p.keys = 1 << 20, p.features = p.value_features = 8;
+    p.heads = p.kv_heads = 1;
+    p.queries = p.keys = 1 << 20;
+    p.features = p.value_features = 8;
     p.scale = 1;
     shape row = {.heads = 1, .rows = 1, .columns = 8};
     fa_array zeros = new_dense_array(arithmetic, row);
@@ -38,7 +40,8 @@ static void test_interruption(fa_type arithmetic) {
     row.rows = p.queries;
     p.out = new_dense_array(arithmetic, row);
     run_once(forward, &p, FA_INTERRUPTED);
-    p.dq = p.out, p.out = p.d_out = p.stats = zeros;
+    p.dq = p.out;
+    p.out = p.d_out = p.stats = zeros;
     run_once(backward, &p, FA_INTERRUPTED);
 }
 
@@ -49,7 +52,13 @@ typedef struct {
     double worst;
 } caller;
 
-#define RUN(function, type, seed) (begin_test(#function, seed), function(type), end_test())
+static void run(const char *name, void (*test)(fa_type), fa_type arithmetic, uint64_t seed) {
+    begin_test(name, seed);
+    test(arithmetic);
+    end_test();
+}
+
+#define RUN(test, arithmetic, seed) run(#test, test, arithmetic, seed)
 
 static void *call(void *argument) {
     caller *c = argument;
@@ -87,7 +96,8 @@ int main(int count, char **words) {
         caller all[MOST_CALLERS];
         for (int i = 0; i < callers; i++) {
             all[i] = (caller){.arithmetic = arithmetic, .step = (uint64_t)callers};
-            all[i].first = first + (uint64_t)i, all[i].end = first + problems;
+            all[i].first = first + (uint64_t)i;
+            all[i].end = first + problems;
             if (pthread_create(&all[i].thread, NULL, call, &all[i])) fail("no thread to call from");
         }
         double worst = 0;
