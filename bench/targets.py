@@ -51,6 +51,8 @@ AFTER_NUMPY = Target(relative=1.4)
 AFTER_TORCH = Target(relative=1.1)
 OTHER_BUILD = Target(relative=1.02)  # against the last release
 CLIFF = Target(over_torch=1.0, relative=1.3)  # an awkward call, against its plain form
+AWKWARD_SIZE = Target(0.72)  # of heads, or of a short run of keys
+SHORT_SEQUENCES = Target(0.55)
 NONE = Target()
 
 
