@@ -13,6 +13,7 @@ except ModuleNotFoundError as _error:
 
 from ._attention import attention, attention_varlen
 from ._merge import merge_states
+from ._patch import patch
 from ._ring import ring_attention
 from ._sdpa import scaled_dot_product_attention
 
@@ -20,6 +21,7 @@ __all__ = [
     "attention",
     "attention_varlen",
     "merge_states",
+    "patch",
     "ring_attention",
     "scaled_dot_product_attention",
 ]

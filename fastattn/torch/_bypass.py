@@ -8,7 +8,7 @@ caches, where each call into PyTorch takes microseconds and the obvious ones (`i
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeGuard
 
 import torch
@@ -84,3 +84,16 @@ def may_bypass(values: Iterable[object]) -> bool:
 def is_tensor(x: object) -> TypeGuard[Tensor]:
     """Tell as `isinstance` does, which takes long to say no."""
     return type(x) not in SCALAR_TYPES and isinstance(x, Tensor)
+
+
+def hide_from_compiler(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep `torch.compile` from tracing a kernel that the dispatcher calls in an eager stretch.
+
+    `torch.compiler.disable` would import the compiler, which takes seconds.
+    """
+    frames: Any = _C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):  # before PyTorch 2.7
+        return torch._disable_dynamo(kernel)
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    return kernel
