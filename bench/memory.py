@@ -7,8 +7,10 @@ import os
 import re
 import signal
 import sys
+from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -49,6 +51,14 @@ def _status(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
+def peak_bytes(call: Callable[[], Any]) -> tuple[Any, int]:
+    """Return a call's result, and the most by which it raised this process's resident memory."""
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = _status("VmRSS")
+    result = call()
+    return result, _status("VmHWM") - before
+
+
 def _extra_bytes(who: str, row: str, args: argparse.Namespace) -> int:
     """Run in a fresh process, whose allocator has nothing lying around to reuse."""
     signal.setitimer(signal.ITIMER_REAL, args.seconds)
@@ -62,12 +72,9 @@ def _extra_bytes(who: str, row: str, args: argparse.Namespace) -> int:
     form(_problem(16, "plain", args.head_dim)).call()  # loading the code is not the call's cost
     problem = _problem(*ROWS[row], args.head_dim)
     call, read = form(problem)
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before = _status("VmRSS")
-    result = call()
-    peak = _status("VmHWM")
+    result, peak = peak_bytes(call)
     Checker(problem, Form(lambda: result, read), who)
-    return max(0, peak - before - problem.q.nbytes)
+    return max(0, peak - problem.q.nbytes)
 
 
 def _row(name: str, args: argparse.Namespace) -> command.Record:

@@ -53,6 +53,14 @@ OTHER_BUILD = Target(relative=1.02)  # against the last release
 CLIFF = Target(over_torch=1.0, relative=1.3)  # an awkward call, against its plain form
 AWKWARD_SIZE = Target(0.72)  # of heads, or of a short run of keys
 SHORT_SEQUENCES = Target(0.55)
+DOCUMENTS = Target(relative=1.15)  # against the same tokens as a batch
+BLOCKS = Target(relative=0.13)  # a tenth of them, against no mask
+NEIGHBORHOOD = Target(relative=3.5)  # 7 x 7, against a window of 49 keys
+STRUCTURED_BIAS = Target(relative=1.15)
+FLEX = Target(lead=1.5)
+AWKWARD = Target(relative=1.3)  # a cliff that has no peer
+MASK_SECONDS, MASK_BYTES = 0.1, 8e6  # to build one for 16,384 tokens
+TEN_TIMES = 13  # the most by which ten times the kept tiles may multiply time or memory
 NONE = Target()
 
 

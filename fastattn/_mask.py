@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias, final
 
 import numpy as np
+from numpy.typing import NDArray
 
 from . import _mask_builders as builders
 from ._mask_builders import Parts, Rule, Shape
-from ._mask_lines import MOST, PIECE_PAIRS, WORD_BITS, Bools, is_valid, read_dense
+from ._mask_lines import MOST, PIECE_PAIRS, WORD_BITS, Bools, is_valid, kept_shares, read_dense
 from ._types import Input
 
 _FORMAT = 1  # of pickles
@@ -234,6 +235,14 @@ class Mask:
     def _numpy_parts(self) -> Parts:
         rows, words = (builders.as_array("mask", x) for x in (self._rows, self._words))
         return rows, words, self._shape
+
+    def _shares(self, cells: int) -> NDArray[np.float64]:
+        """Return ``(matrices, rows, columns)``: the share of kept pairs in each cell of a grid."""
+        rows, words, shape = self._numpy_parts()
+        queries, keys = (1, *shape)[-2:]
+        rows = np.broadcast_to(rows, (*shape[:-2], *(1, *rows.shape)[-2:]))
+        grid = min(queries, cells), min(keys, cells)
+        return np.stack([kept_shares(rows[i], words, keys, grid) for i in np.ndindex(shape[:-2])])
 
     def _dense_rows(self, first: int, end: int) -> Bools:
         """Return ``to_dense()[..., first:end, :]``."""

@@ -25,7 +25,7 @@ from ._mask_lines import (
     pieces,
     read_dense,
     read_runs,
-    word_counts,
+    run_costs,
 )
 
 Shape = tuple[int, ...]
@@ -39,22 +39,22 @@ def as_array(name: str, x: object) -> NDArray[Any]:
     return array
 
 
-def _size(name: str, x: object, least: int = 0) -> int:
+def as_size(name: str, x: object, least: int = 0) -> int:
     size = as_integer(name, x)
     if not least <= size <= MOST:
         raise ValueError(f"{name} must be from {least} to 2**31 - 1, not {size}")
     return size
 
 
-def _sizes(name: str, x: object, count: int | None, least: int = 1) -> Shape:
+def as_sizes(name: str, x: object, count: int | None, least: int = 1) -> Shape:
     """Read one number, or one for each of `count` axes."""
     x = x.tolist() if isinstance(x, np.ndarray) else x
     if not isinstance(x, Sequence) or isinstance(x, str | bytes):
-        return (_size(name, x, least),) * (count or 1)
+        return (as_size(name, x, least),) * (count or 1)
     if len(x) != count if count else not x:
         wanted = count or "one for each axis"
         raise ValueError(f"{name} has {len(x)} numbers, but must be one number or {wanted}")
-    return tuple(_size(name, item, least) for item in x)
+    return tuple(as_size(name, item, least) for item in x)
 
 
 def _bools(name: str, x: object, axes: int = 0) -> Bools:
@@ -98,7 +98,7 @@ def _gather(entries: Sequence[Words], shape: Shape) -> Words:
 
 
 def from_runs(starts: object, ends: object, S: object) -> Parts:
-    keys = _size("S", S)
+    keys = as_size("S", S)
     given = _integers("starts", starts), _integers("ends", ends)
     shape = _broadcast("starts and ends", given[0].shape, given[1].shape)
     if len(shape) < 2:
@@ -122,7 +122,7 @@ def from_runs(starts: object, ends: object, S: object) -> Parts:
 
 def from_dense(array: object) -> Parts:
     dense = _bools("array", array, 1)
-    _size("the last axis of array", dense.shape[-1])
+    as_size("the last axis of array", dense.shape[-1])
     lines, writer = _unrepeated(dense), Writer()
     entries = [writer.add_dense(piece) for piece in _in_pieces(lines, PIECE_PAIRS)]
     return _gather(entries, lines.shape[:-1]), writer.words(), dense.shape
@@ -130,8 +130,8 @@ def from_dense(array: object) -> Parts:
 
 def from_blocks(blocks: object, block_size: object, L: object, S: object) -> Parts:
     kept = _bools("blocks", blocks, 2)
-    height, width = _sizes("block_size", block_size, 2)
-    queries, keys = _size("L", L), _size("S", S)
+    height, width = as_sizes("block_size", block_size, 2)
+    queries, keys = as_size("L", L), as_size("S", S)
     grid = -(-queries // height), -(-keys // width)
     if kept.shape[-2:] != grid:
         raise ValueError(
@@ -172,7 +172,7 @@ def _evaluate(rule: Rule, batch: int, heads: int, queries: range, keys: range) -
 def from_rule(rule: Rule, L: object, S: object, batch: object, heads: object) -> Parts:
     if not callable(rule):
         raise TypeError(f"rule must be a function of (b, h, i, j), not {describe(rule)}")
-    shape = _size("batch", batch), _size("heads", heads), _size("L", L), _size("S", S)
+    shape = as_size("batch", batch), as_size("heads", heads), as_size("L", L), as_size("S", S)
     queries, keys = shape[2:]
     rows, writer = np.zeros((1, 1, queries, 3), np.int32), Writer()
     matrices = shape[0] * shape[1]  # until the rule is seen to ignore an axis
@@ -198,7 +198,7 @@ def _ids(name: str, x: object) -> NDArray[Any]:
     ids = _integers(name, x)
     if not ids.ndim:
         raise ValueError(f"{name} has shape (), but must be (..., tokens)")
-    _size(f"the last axis of {name}", ids.shape[-1])
+    as_size(f"the last axis of {name}", ids.shape[-1])
     return ids
 
 
@@ -235,9 +235,9 @@ def documents(ids: object, key_ids: object) -> Parts:
 
 
 def neighborhood(shape: object, size: object, dilation: object) -> Parts:
-    grid = _sizes("shape", shape, None)
-    sizes, steps = _sizes("size", size, len(grid)), _sizes("dilation", dilation, len(grid))
-    tokens = _size("the product of shape", math.prod(grid))
+    grid = as_sizes("shape", shape, None)
+    sizes, steps = as_sizes("size", size, len(grid)), as_sizes("dilation", dilation, len(grid))
+    tokens = as_size("the product of shape", math.prod(grid))
     for length, count, step in zip(grid, sizes, steps, strict=True):
         if count % 2 == 0:
             raise ValueError(f"size must be odd, not {count}")
@@ -281,8 +281,7 @@ def combine(operator: Callable[..., Any], *operands: Parts) -> Parts:
     flat = together.reshape(-1, together.shape[-1])
     firsts, numbers = distinct(flat)
     lines = flat[firsts].reshape(len(firsts), len(operands), 3)
-    # A word of bits can hold 16 runs.
-    costs = (word_counts(lines) * np.where(lines[..., 1] < 0, 8, 1)).sum(axis=1) + 2
+    costs = run_costs(lines).sum(axis=1)
     writer, entries = Writer(), []
     for part in pieces(costs, 4 * PIECE_RUNS):
         stored = [(lines[part, i], words[i], keys) for i in range(len(operands))]

@@ -99,7 +99,7 @@ def _before(sizes: Integers) -> Integers:
     return np.cumsum(sizes) - sizes
 
 
-def _ranges(firsts: Integers, sizes: Integers) -> Integers:
+def ranges(firsts: Integers, sizes: Integers) -> Integers:
     """Concatenate ``arange(first, first + size)`` for each pair."""
     return np.repeat(firsts - _before(sizes), sizes) + np.arange(sizes.sum())
 
@@ -107,6 +107,12 @@ def _ranges(firsts: Integers, sizes: Integers) -> Integers:
 def word_counts(entries: NDArray[Any]) -> Integers:
     counts = entries[..., 1].astype(np.int64)
     return np.where(counts < 0, -counts, 2 * counts)
+
+
+def run_costs(entries: NDArray[Any]) -> Integers:
+    """Estimate the work of decoding each line. A word of bits can hold 16 runs."""
+    costs: Integers = word_counts(entries) * np.where(entries[..., 1] < 0, 8, 1) + 1
+    return costs
 
 
 def pieces(costs: Integers, budget: int) -> Iterator[slice]:
@@ -197,7 +203,7 @@ def read_runs(entries: Words, words: Words, keys: int) -> Runs:
     offsets, counts, shifts = entries.astype(np.int64).T
     origins = np.arange(len(entries), dtype=np.int64) * (keys + 1)
     sizes = 2 * np.maximum(counts, 0)
-    edges = words[_ranges(offsets, sizes)] + np.repeat(origins + shifts, sizes)
+    edges = words[ranges(offsets, sizes)] + np.repeat(origins + shifts, sizes)
     runs = Runs(edges[::2], edges[1::2], len(entries), keys)
     as_bits = np.flatnonzero(counts < 0)
     if not len(as_bits):
@@ -206,7 +212,7 @@ def read_runs(entries: Words, words: Words, keys: int) -> Runs:
     widths = -counts[as_bits]
     places = _before(widths + 1)
     spaced = np.zeros(int((widths + 1).sum()), np.int32)
-    spaced[_ranges(places, widths)] = words[_ranges(offsets[as_bits], widths)]
+    spaced[ranges(places, widths)] = words[ranges(offsets[as_bits], widths)]
     edges = np.flatnonzero(_changes(_unpack(spaced)[None]))
     owners = np.searchsorted(places * WORD_BITS, edges, "right") - 1
     edges += (shifts[as_bits] - places * WORD_BITS)[owners]
@@ -225,6 +231,44 @@ def read_dense(entries: Words, words: Words, keys: int) -> Bools:
     return _paint(runs.starts, runs.ends, runs.lines * (keys + 1)).reshape(-1, keys + 1)[:, :keys]
 
 
+def read_columns(entries: Words, words: Words, keys: int) -> tuple[Integers, Bools]:
+    """Return the keys that any of these lines keeps, and for each line a bool for each of them."""
+    runs = read_runs(entries, words, keys)
+    lines, starts = np.divmod(runs.starts, keys + 1)
+    sizes = runs.ends - runs.starts
+    union = Runs.merged(starts, starts + sizes, 1, keys)
+    kept = ranges(union.starts, union.ends - union.starts)
+    places = lines * len(kept) + np.searchsorted(kept, starts)
+    return kept, _paint(places, places + sizes, runs.lines * len(kept)).reshape(runs.lines, -1)
+
+
+def kept_shares(
+    entries: Words, words: Words, keys: int, grid: tuple[int, int]
+) -> NDArray[np.float64]:
+    """Return the share of kept pairs in each cell of an even grid over one matrix."""
+    height = min(grid[0], len(entries))  # one line may stand for all the queries
+    tops, lefts = (
+        np.arange(n + 1) * size // n for n, size in ((height, len(entries)), (grid[1], keys))
+    )
+    kept = np.zeros((height, grid[1]))
+    for cell_row in range(height):
+        lines = entries[tops[cell_row] : tops[cell_row + 1]]
+        firsts, numbers = distinct(lines)
+        lines, repeats = lines[firsts], np.bincount(numbers)
+        for part in pieces(run_costs(lines), 4 * PIECE_RUNS):
+            runs = read_runs(lines[part], words, keys)
+            owners, starts = np.divmod(runs.starts, keys + 1)
+            # The kept pairs left of x are the sum over runs of max(x - start, 0) - max(x - end, 0).
+            edges = np.concatenate([starts, starts + runs.ends - runs.starts])
+            signs = np.outer([1, -1], repeats[part][owners]).ravel()
+            after = np.searchsorted(lefts, edges, "right")
+            slopes, offsets = (
+                np.bincount(after, x, len(lefts) + 1).cumsum()[:-1] for x in (signs, signs * edges)
+            )
+            kept[cell_row] += np.diff(slopes * lefts - offsets)
+    return np.broadcast_to(kept / np.outer(np.diff(tops), np.diff(lefts)), grid)
+
+
 def is_valid(entries: Words, words: Words, keys: int) -> bool:
     """Tell whether a `Writer` could have made these, in time that follows their size."""
     offsets, counts, shifts = entries.astype(np.int64).T
@@ -239,7 +283,7 @@ def is_valid(entries: Words, words: Words, keys: int) -> bool:
     if sizes.sum() > len(words) or (words[offsets] < 0).any():
         return False
     for part in pieces(sizes, PIECE_RUNS):
-        places = _ranges(offsets[part], sizes[part] - 1)
+        places = ranges(offsets[part], sizes[part] - 1)
         if (words[places] >= words[places + 1]).any():
             return False
     return True

@@ -1,4 +1,4 @@
-"""Pictures of attention weights. Needs the ``plot`` extra."""
+"""Pictures of attention weights and of masks. Needs the ``plot`` extra."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ except ImportError as error:
         "`pip install matplotlib`"
     ) from error
 
+from ._mask import Mask
 from .layers._inputs import detached, integer, real_array
 
 __all__ = ["attention_map"]
@@ -30,10 +31,11 @@ _CELL_INCHES = 0.22
 _PANEL_INCHES = 2.4  # The longer side of a panel is at least this.
 _GRID_INCHES = 20.0  # Panels shrink so that the grid is at most this.
 _LABEL_POINTS = (6.0, 9.0)  # Where the smallest does not fit, only some tokens get a label.
+_MASK_CELLS = 512  # On each side. Beyond that, a cell stands for several pairs.
 
 
 def attention_map(
-    weights: ArrayLike,
+    weights: ArrayLike | Mask,
     queries: Iterable[object] | None = None,
     keys: Iterable[object] | None = None,
     *,
@@ -47,9 +49,11 @@ def attention_map(
 
     Parameters
     ----------
-    weights : array_like, shape (L, S) or (heads, L, S)
+    weights : array_like or Mask, shape (L, S) or (heads, L, S)
         One row for each query, as from `fastattn.attention_weights`. With `image`, one query's
         weights on the image's grid of patches: (rows, columns) or (heads, rows, columns).
+        A `fastattn.Mask` of any size is drawn as the share of pairs that it keeps in each cell,
+        with a panel for each of its matrices.
     queries, keys : sequence, optional
         Labels for the rows and for the columns. They are shown as typed, in any installed font
         that has their characters; a control character is shown as its escape.
@@ -76,15 +80,18 @@ def attention_map(
     >>> [label.get_text() for label in figure.axes[0].get_xticklabels()]
     ['the', 'cat']
     """
-    maps = _as_maps(weights)
-    heads, height, width = maps.shape
+    is_mask = isinstance(weights, Mask)
+    maps, (height, width) = _of_mask(weights) if isinstance(weights, Mask) else _as_maps(weights)
+    heads = len(maps)
+    if image is not None and is_mask:
+        raise ValueError("image must be None with a Mask, whose axes are queries and keys")
     if image is not None and (queries is not None or keys is not None):
         raise ValueError("queries and keys must be None with an image, which has no token axes")
     picture = None if image is None else _as_picture(image)
     rows_text, keys_text = _labels("queries", queries, height), _labels("keys", keys, width)
     names = _labels("head_titles", head_titles, heads)
     if not names and heads > 1:
-        names = [f"head {h}" for h in range(heads)]
+        names = _default_names(weights.shape[:-2] if isinstance(weights, Mask) else (heads,))
     heading = [] if title is None else _labels("title", [title], 1)
     if not isinstance(cmap, str) or cmap not in colormaps:
         raise ValueError(f"cmap must be the name of a matplotlib colour map, not {cmap!r}")
@@ -105,23 +112,37 @@ def attention_map(
     finite = maps[np.isfinite(maps)]
     low, high = finite.min(initial=0), finite.max(initial=0)
     colours = {"cmap": cmap, "vmin": low, "vmax": high if high > low else 1}
+    extent = -0.5, width - 0.5, height - 0.5, -0.5
     for h in range(heads):
         axes = figure.add_subplot(down, across, h + 1)
         if picture is None:
-            drawn = axes.imshow(maps[h], aspect="auto", **colours)
+            drawn = axes.imshow(maps[h], aspect="auto", extent=extent, **colours)
             _label(axes.yaxis, "query", rows_text, inches[1], text, shown=h % across == 0)
             _label(axes.xaxis, "key", keys_text, inches[0], text, shown=h // across == down - 1)
         else:
             drawn = _overlay(axes, picture, maps[h], colours)
         if names:
             axes.set_title(names[h], fontsize=10, **text)
-    figure.colorbar(drawn, ax=figure.axes, label="weight", aspect=20 * down, pad=0.02)
+    meaning = "share kept" if is_mask else "weight"
+    figure.colorbar(drawn, ax=figure.axes, label=meaning, aspect=20 * down, pad=0.02)
     if heading:
         figure.suptitle(heading[0], **text)
     return figure
 
 
-def _as_maps(weights: Any) -> NDArray[np.float64]:
+def _of_mask(mask: Mask) -> tuple[NDArray[np.float64], tuple[int, ...]]:
+    if 0 in mask.shape:
+        raise ValueError(f"weights is a Mask of shape {mask.shape}, but must not be empty")
+    return mask._shares(_MASK_CELLS), (1, *mask.shape)[-2:]
+
+
+def _default_names(leading: tuple[int, ...]) -> list[str]:
+    if math.prod(leading[:-1]) == 1:
+        return [f"head {h}" for h in range(leading[-1])]
+    return [str(list(index)) for index in np.ndindex(leading)]
+
+
+def _as_maps(weights: Any) -> tuple[NDArray[np.float64], tuple[int, ...]]:
     maps = real_array("weights", detached(weights), or_bools=True)
     if maps.ndim not in (2, 3) or maps.size == 0:
         hint = "; pick one batch entry, as weights[0]" if maps.ndim > 3 else ""
@@ -129,7 +150,7 @@ def _as_maps(weights: Any) -> NDArray[np.float64]:
             f"weights has shape {maps.shape}, but must be a non-empty (rows, columns) or "
             f"(heads, rows, columns){hint}"
         )
-    return maps.reshape(-1, *maps.shape[-2:]).astype(np.float64)
+    return maps.reshape(-1, *maps.shape[-2:]).astype(np.float64), maps.shape[-2:]
 
 
 def _as_picture(image: Any) -> NDArray[np.float64]:
@@ -151,10 +172,16 @@ def _labels(name: str, labels: Iterable[object] | None, count: int) -> list[str]
         return []
     if isinstance(labels, str) or not isinstance(labels, Iterable):
         raise TypeError(f"{name} must be a sequence of labels, not {labels!r}")
-    texts = ["".join(map(_visible, str(label))) for label in labels]
+    texts = ["".join(map(_visible, str(_plain(label)))) for label in labels]
     if len(texts) != count:
         raise ValueError(f"{name} has {len(texts)} labels, but weights needs {count}")
     return texts
+
+
+def _plain(label: Any) -> object:
+    """Unwrap an element of a tensor, which would print as ``tensor(101)``."""
+    is_wrapped = hasattr(label, "tolist") and not isinstance(label, np.generic)
+    return label.tolist() if is_wrapped else label
 
 
 def _visible(character: str) -> str:

@@ -12,6 +12,7 @@ except ModuleNotFoundError as _error:
     ) from _error
 
 from ._attention import attention, attention_varlen
+from ._flex import create_block_mask, flex_attention
 from ._merge import merge_states
 from ._patch import patch
 from ._ring import ring_attention
@@ -20,6 +21,8 @@ from ._sdpa import scaled_dot_product_attention
 __all__ = [
     "attention",
     "attention_varlen",
+    "create_block_mask",
+    "flex_attention",
     "merge_states",
     "patch",
     "ring_attention",

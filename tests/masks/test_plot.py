@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from children import python
 from matplotlib import font_manager, ft2font, pyplot, rc_context, use
+from structures import KINDS
 
+from fastattn import Mask, plot
 from fastattn.plot import attention_map
 
 use("agg")
@@ -139,6 +141,34 @@ def test_tensors_that_need_gradients_are_drawn():
     np.testing.assert_array_equal(attention_map(weights).axes[0].images[0].get_array(), np.eye(2))
 
 
+def test_elements_of_tensors_and_arrays_label_as_numbers():
+    torch = pytest.importorskip("torch")
+    ids = torch.tensor([101, 7, 102])
+    figure = attention_map(
+        WEIGHTS[:1], list(ids[:2]), ids, title=ids[0], head_titles=np.ones(1, "f4") / 10
+    )
+    axes = figure.axes[0]
+    assert texts(axes.get_yticklabels()) == ["101", "7"]
+    assert texts(axes.get_xticklabels()) == ["101", "7", "102"]
+    assert (figure.get_suptitle(), axes.get_title()) == ("101", "0.1")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cell_shows_the_share_that_a_mask_keeps(kind, monkeypatch):
+    monkeypatch.setattr(plot, "_MASK_CELLS", 7)
+    mask, dense = kind(np.random.default_rng(3), 2, 2, 21, 70)
+    L, S = dense.shape[-2:]
+    cells = dense.reshape(-1, min(L, 7), max(L // 7, 1), min(S, 7), max(S // 7, 1))
+    drawn = [axes.images[0].get_array() for axes in attention_map(mask).axes[:-1]]
+    np.testing.assert_allclose(drawn, cells.mean(axis=(2, 4)))
+
+
+def test_a_mask_too_large_for_any_array_is_drawn():
+    image = attention_map(Mask.documents(np.arange(2**20) >> 18)).axes[0].images[0]
+    np.testing.assert_array_equal(image.get_array(), np.kron(np.eye(4), np.ones((128, 128))))
+    assert list(image.get_extent()) == [-0.5, 2**20 - 0.5, 2**20 - 0.5, -0.5]
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
@@ -151,6 +181,8 @@ def test_tensors_that_need_gradients_are_drawn():
         ({"head_titles": []}, ValueError, "head_titles has 0"),
         ({"image": np.ones((3, 8, 8))}, ValueError, "image has shape"),
         ({"image": np.ones((8, 8)), "keys": [1, 2, 3]}, ValueError, "None with an image"),
+        ({"weights": Mask.documents([])}, ValueError, "must not be empty"),
+        ({"weights": Mask.documents([1]), "image": np.ones((8, 8))}, ValueError, "with a Mask"),
         ({"columns": 0}, ValueError, "columns must be at least 1"),
         ({"cmap": "no such map"}, ValueError, "cmap must be"),
     ],

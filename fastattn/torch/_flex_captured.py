@@ -1,0 +1,201 @@
+"""What a function reads besides its arguments, found without calling it.
+
+The search follows closures, defaults, containers, and those globals and attributes whose names
+appear in the code that it has reached.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# A copy shows the writes that a version counter misses, through `.data` or NumPy. Larger tensors
+# would cost a call too much to compare.
+_MOST_COPIED_BYTES = 4 << 20
+_LIBRARIES = ("torch", "numpy", "math", "builtins")  # whose globals and classes are not searched
+_NUMBERS = (bool, int, float, str)
+_ABSENT = object()
+
+
+class _Slot(NamedTuple):
+    """A place whose value can be replaced: a cell, a name in a dict, or a whole container."""
+
+    holder: Any
+    name: str | None = None
+
+    def read(self) -> tuple[Any, ...]:
+        if isinstance(self.holder, CellType):
+            with contextlib.suppress(ValueError):
+                return (self.holder.cell_contents,)
+            return (_ABSENT,)
+        if self.name is not None:
+            return (self.holder.get(self.name, _ABSENT),)
+        if isinstance(self.holder, dict):
+            return (*self.holder, *self.holder.values())
+        return tuple(self.holder)
+
+    def holds(self, values: tuple[Any, ...]) -> bool:
+        now = self.read()
+        return len(now) == len(values) and all(map(_same, now, values))
+
+    def write(self, values: tuple[Any, ...]) -> None:
+        holder = self.holder
+        if isinstance(holder, CellType):
+            if values[0] is _ABSENT:
+                del holder.cell_contents
+            else:
+                holder.cell_contents = values[0]
+        elif isinstance(holder, list):
+            holder[:] = values
+        elif isinstance(holder, MappingProxyType):
+            raise RuntimeError(f"the class attribute {self.name} changed before the backward pass")
+        elif self.name is None:
+            holder.clear()
+            holder.update(zip(values, values[len(values) // 2 :], strict=False))
+        elif values[0] is _ABSENT:
+            del holder[self.name]
+        else:
+            holder[self.name] = values[0]
+
+
+def _same(a: object, b: object) -> bool:
+    return a is b or (type(a) is type(b) and type(a) in _NUMBERS and a == b)
+
+
+class _Contents:
+    """Tells whether an array has been written."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self._outline = self._describe()
+        self._copy = None
+        if isinstance(array, np.ndarray):
+            self._copy = array.copy()
+        elif self._is_dense() and (array.is_inference() or array.nbytes <= _MOST_COPIED_BYTES):
+            self._copy = array.detach().clone()
+
+    def _is_dense(self) -> bool:
+        x = self._array
+        return type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and x.layout == torch.strided
+
+    def _describe(self) -> tuple[Any, ...]:
+        x = self._array
+        if isinstance(x, np.ndarray) or x.is_inference():
+            return x.shape, x.dtype
+        return x._version, x.dtype, self._is_dense() and (x.shape, x.data_ptr())
+
+    def are_unchanged(self) -> bool:
+        if self._describe() != self._outline:
+            return False
+        if isinstance(self._copy, np.ndarray):
+            return bool(self._copy.tobytes() == self._array.tobytes())
+        return (
+            self._copy is None
+            or torch.equal(self._copy, self._array)
+            or torch.allclose(self._copy, self._array, 0, 0, equal_nan=True)
+        )
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _is_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+class Captured:
+    """The state that some objects can read, as it is now."""
+
+    def __init__(self, *roots: object) -> None:
+        self._slots: dict[tuple[int, str | None], tuple[_Slot, tuple[Any, ...]]] = {}
+        self._arrays: list[_Contents] = []
+        self._names = {"__call__", "forward"}
+        self._namespaces: list[Any] = []
+        seen: dict[int, object] = {}
+        waiting = list(roots)
+        while waiting:
+            while waiting:
+                x = waiting.pop()
+                if type(x) not in _NUMBERS and id(x) not in seen:
+                    seen[id(x)] = x
+                    waiting += self._parts(x)
+            # New code may name attributes of objects that were reached before it.
+            for space in self._namespaces:
+                for name in space.keys() & self._names:
+                    waiting += self._watch(space, name)
+
+    def _watch(self, holder: Any, name: str | None = None) -> tuple[Any, ...]:
+        if (id(holder), name) in self._slots:
+            return ()
+        slot = _Slot(holder, name)
+        self._slots[id(holder), name] = slot, (values := slot.read())
+        return values
+
+    def _parts(self, x: Any) -> Iterator[Any]:
+        if isinstance(x, Tensor | np.ndarray):
+            self._arrays.append(_Contents(x))
+        elif isinstance(x, list | dict | CellType):
+            yield from self._watch(x)
+        elif isinstance(x, tuple | frozenset):
+            yield from x
+        elif isinstance(x, FunctionType):
+            yield x.__closure__, x.__defaults__, x.__kwdefaults__
+            if not _is_library(x.__globals__.get("__name__")):
+                names = set(_names_in(x.__code__))
+                self._names |= names
+                for name in names & x.__globals__.keys():
+                    yield from self._watch(x.__globals__, name)
+        elif isinstance(x, MethodType):
+            yield x.__func__, x.__self__
+        elif isinstance(x, functools.partial):
+            yield x.func, x.args, x.keywords
+        elif isinstance(x, property):
+            yield x.fget
+        elif isinstance(x, staticmethod | classmethod):
+            yield x.__func__
+        elif isinstance(x, type):
+            self._namespaces += [vars(c) for c in x.__mro__ if not _is_library(c.__module__)]
+        elif not (isinstance(x, ModuleType) and _is_library(x.__name__)):
+            yield type(x)
+            if isinstance(x, torch.nn.Module):
+                self._namespaces += [x._parameters, x._buffers, x._modules]
+            if isinstance(getattr(x, "__dict__", None), dict):
+                self._namespaces.append(vars(x))
+
+    def forget_changes(self) -> None:
+        """Stop watching what has changed so far: a function's own counters, logs and caches."""
+        self._slots = {key: x for key, x in self._slots.items() if x[0].holds(x[1])}
+
+    def is_unchanged(self) -> bool:
+        """Tell whether a call now would read what one would have read then."""
+        same_objects = all(slot.holds(values) for slot, values in self._slots.values())
+        return same_objects and all(x.are_unchanged() for x in self._arrays)
+
+    @contextlib.contextmanager
+    def restored(self, name: str) -> Iterator[None]:
+        """Put replaced values back for a while, as a loop's variables are by the backward pass."""
+        if not all(x.are_unchanged() for x in self._arrays):
+            raise RuntimeError(
+                f"a tensor that {name} reads was modified by an inplace operation before the "
+                "backward pass, which needs it"
+            )
+        with contextlib.ExitStack() as undo:
+            for slot, values in self._slots.values():
+                if not slot.holds(values):
+                    now = slot.read()
+                    slot.write(values)
+                    undo.callback(slot.write, now)
+            yield

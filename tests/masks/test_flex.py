@@ -1,0 +1,371 @@
+"""`flex_attention` and `create_block_mask`, against the definition and against PyTorch's."""
+
+import copy
+import functools
+import inspect
+import pickle
+import types
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch.nn.attention import flex_attention as theirs  # noqa: E402
+from torch.nn.attention.flex_attention import BlockMask, and_masks, create_mask  # noqa: E402
+from torch.testing import assert_close  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+from torch.utils._pytree import tree_leaves  # noqa: E402
+
+from fastattn import Mask  # noqa: E402
+from fastattn.torch import _flex_blocks, _flex_scores, create_block_mask  # noqa: E402
+from fastattn.torch import flex_attention as flex  # noqa: E402
+
+B, H, L, S = 2, 4, 70, 90
+IDS = torch.randint(3, (B, S), generator=torch.Generator().manual_seed(0)).sort().values
+needs_aux = pytest.mark.skipif(not hasattr(theirs, "AuxRequest"), reason="an older PyTorch")
+
+
+def causal(b, h, i, j):
+    return j <= i
+
+
+RULES = {
+    "causal": causal,
+    "documents": lambda b, h, i, j: IDS[b][i] == IDS[b, j],
+    "by head": lambda b, h, i, j: (i - j).abs() < 9 * h,
+    "noise": lambda b, h, i, j: (i * 7 + j * j) % 3 == 0,
+    "combined": and_masks(causal, lambda b, h, i, j: i - j < 40),
+    "nothing": lambda b, h, i, j: j < 0,
+}
+
+
+def inputs(Hkv=H, batch=B, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(1)
+    shapes = (B, H, L, 8), (batch, Hkv, S, 8), (batch, Hkv, S, 5)
+    return [torch.randn(x, generator=generator).to(dtype).requires_grad_() for x in shapes]
+
+
+def pairs(rule):
+    return create_mask(rule, B, H, L, S, "cpu")
+
+
+def definition(q, k, v, kept=None, modify=lambda scores: scores):
+    k, v = (x.repeat_interleave(H // x.shape[1], 1) for x in (k, v))
+    scores = modify(q @ k.mT / 8**0.5)
+    scores = scores if kept is None else scores.masked_fill(~kept, -torch.inf)
+    is_empty = scores.isneginf().all(-1, keepdim=True)
+    return scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0) @ v
+
+
+def assert_agree(got, want, leaves):
+    d_out = torch.linspace(-1, 1, want.numel()).view(want.shape).to(want.dtype)
+    assert_close(got, want)
+    assert_close(*(torch.autograd.grad(x, leaves, d_out) for x in (got, want)))
+
+
+@pytest.fixture(params=["whole", "in pieces"])
+def pieces(request, monkeypatch):
+    if request.param == "in pieces":
+        monkeypatch.setattr(_flex_blocks, "PIECE_PAIRS", 2500)
+        monkeypatch.setattr(_flex_scores, "_BLOCK_SCORES", 1)
+
+
+@pytest.mark.parametrize("name", ["flex_attention", "create_block_mask"])
+def test_the_signature_is_that_of_pytorch(name):
+    ours = inspect.signature({"flex_attention": flex}.get(name, create_block_mask)).parameters
+    for a, b in zip(
+        ours.values(), inspect.signature(getattr(theirs, name)).parameters.values(), strict=False
+    ):
+        assert (a.name, a.kind) == (b.name, b.kind)
+        assert a.default == b.default or a.name == "device"
+
+
+@pytest.mark.parametrize(
+    ("name", "block"), [*zip(RULES, [16, (32, 8), 128, 7, 35, 16], strict=True)]
+)
+def test_a_block_mask_is_that_of_pytorch_and_keeps_its_pairs(name, block, pieces):
+    ours, other = (
+        create(RULES[name], B, H, L, S, "cpu", block)
+        for create in (create_block_mask, theirs.create_block_mask)
+    )
+    assert type(ours) is BlockMask
+    for a, b in zip(ours.as_tuple(), other.as_tuple(), strict=True):
+        assert (a.dtype == b.dtype and torch.equal(a, b)) if torch.is_tensor(a) else a == b
+    leaves = inputs(Hkv=2)
+    got = flex(*leaves, block_mask=other, enable_gqa=True)
+    assert_agree(got, definition(*leaves, pairs(RULES[name])), leaves)
+
+
+def test_the_later_options_of_create_block_mask():
+    if "dq_kv_order" not in inspect.signature(theirs.create_block_mask).parameters:
+        pytest.skip("an older PyTorch")
+    options = {"separate_full_blocks": False, "compute_dq_write_order": True, "dq_kv_order": False}
+    ours, other = (
+        create(causal, None, None, L, S, "cpu", 16, **options).as_tuple()[:-1]
+        for create in (create_block_mask, theirs.create_block_mask)
+    )
+    assert_close(ours, other)
+
+
+def test_the_rule_gets_the_heads_of_the_call():
+    def rule(b, h, i, j):
+        return j <= i - h - b
+
+    mask, leaves = create_block_mask(rule, None, None, L, S), inputs()
+    flex(*(x[:1, :1] for x in leaves), block_mask=mask)
+    assert_agree(flex(*leaves, block_mask=mask), definition(*leaves, pairs(rule)), leaves)
+
+
+@pytest.mark.parametrize("rule", [None, causal])
+def test_listed_blocks_decide_before_the_rule(rule):
+    partial = torch.tensor([[[1, 2, 0]]]).int(), torch.tensor([[[[0, 9], [2, 1], [0, 0]]]]).int()
+    full = torch.tensor([[[1, 0, 0]]]).int(), torch.tensor([[[[2], [0], [0]]]]).int()
+    mask = BlockMask.from_kv_blocks(*partial, *full, 32, rule, (L, S), False)
+    kept = torch.zeros(L, S, dtype=torch.bool)
+    kept[:32, :32] = kept[32:64, 32:] = True
+    kept = kept.tril() if rule else kept
+    kept[:32, 64:] = True
+    leaves = inputs()
+    assert_agree(flex(*leaves, block_mask=mask), definition(*leaves, kept), leaves)
+
+
+class Window(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.tensor(0))
+        self.settings = types.SimpleNamespace(width=10)
+        self.calls = []
+
+    def forward(self, b, h, i, j):
+        self.calls.append(1)
+        return (i + self.shift - j).abs() < self.settings.width
+
+
+CHANGES = {
+    "in place": lambda window, _: window.shift.add_(30),
+    "through data": lambda window, _: window.shift.data.add_(30),
+    "through NumPy": lambda window, _: window.shift.numpy().fill(30),
+    "another tensor": lambda window, _: setattr(window, "shift", torch.tensor(30)),
+    "a number": lambda window, _: setattr(window.settings, "width", 50),
+    "another rule": lambda window, mask: setattr(
+        mask, "mask_mod", and_masks(mask.mask_mod, causal)
+    ),
+}
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_block_mask_is_converted_again_only_after_a_change(change, inference):
+    leaves = inputs()
+    with torch.inference_mode(inference):
+        window = Window()
+        mask = create_block_mask(lambda b, h, i, j: window(b, h, i, j), None, None, L, S, "cpu", 16)
+        first = flex(*leaves, block_mask=mask)
+        window.calls.clear()
+        assert_close(flex(*leaves, block_mask=mask), first)
+        assert_close(flex(*(x[:1, :2] for x in leaves), block_mask=mask), first[:1, :2])
+        assert not window.calls
+        CHANGES[change](window, mask)
+        assert_close(flex(*leaves, block_mask=mask), definition(*leaves, pairs(mask.mask_mod)))
+
+
+def test_lists_that_say_more_than_the_rule_outlive_its_changes():
+    limit = torch.tensor(S)
+    lists = torch.ones(1, 1, 1).int(), torch.zeros(1, 1, 1, 1).int()
+    rule = lambda b, h, i, j: j < limit  # noqa: E731
+    mask = BlockMask.from_kv_blocks(*lists, None, None, (L, 32), rule, (L, S), False)
+    leaves = inputs()
+    for first, end, change in (0, 32, limit.sub_), (32, 64, lists[1].add_):
+        flex(*leaves, block_mask=mask)
+        change(1)
+        kept = (torch.arange(S) >= first) & (torch.arange(S) < end)
+        assert_close(flex(*leaves, block_mask=mask), definition(*leaves, kept))
+
+
+def test_a_used_block_mask_is_copied_and_stored_without_its_conversion():
+    mask, leaves = create_block_mask(causal, None, None, L, S), inputs()
+    want = flex(*leaves, block_mask=mask)
+    assert b"fastattn.torch" not in pickle.dumps(mask)
+    for other in copy.copy(mask), copy.deepcopy(mask), pickle.loads(pickle.dumps(mask)):
+        assert_close(flex(*leaves, block_mask=other), want)
+        other.mask_mod = theirs.noop_mask
+        assert_close(flex(*leaves, block_mask=other), definition(*leaves))
+
+
+@pytest.mark.parametrize("masked", [None, "documents", "by head", "nothing"])
+def test_a_score_mod_and_the_tensors_that_it_reads(masked, pieces):
+    leaves = inputs(Hkv=2, batch=1)
+    table = torch.linspace(-2, 2, B * H * (L + S)).view(B, H, -1).double().requires_grad_()
+
+    def score_mod(score, b, h, i, j):
+        return torch.tanh(score) * table[b][h, 0] + table[b, h, j - i + L]
+
+    def modify(scores):
+        distances = torch.arange(S) - torch.arange(L)[:, None] + L
+        return scores.tanh() * table[..., :1, None] + table[:, :, distances]
+
+    kept = masked and pairs(RULES[masked])
+    got = flex(*leaves, score_mod, masked and Mask.from_dense(kept), enable_gqa=True)
+    want = definition(*leaves, kept, modify)
+    assert_agree(got, want, leaves if masked == "nothing" else [*leaves, table])
+
+
+def test_a_score_mod_may_hide_keys_and_be_undefined_at_hidden_ones():
+    def score_mod(score, b, h, i, j):
+        return torch.where(j > 3, score * (i - j).double().sqrt(), -torch.inf)
+
+    leaves, mask = inputs(), create_block_mask(causal, None, None, L, S)
+    factors = (torch.arange(L)[:, None] - torch.arange(S)).clamp(0).double().sqrt()
+    want = definition(*leaves, pairs(causal) & (torch.arange(S) > 3), factors.mul)
+    assert_agree(flex(*leaves, score_mod, mask), want, leaves)
+
+
+def test_the_backward_pass_sees_what_the_score_mod_read():
+    leaves = q, k, v = inputs()
+    got = want = 0
+    for factor in torch.tensor([0.5, 3.0]):
+        got = got + flex(q, k, v, lambda score, b, h, i, j: score * factor)  # noqa: B023
+        want = want + definition(q, k, v, None, factor.mul)
+    assert_agree(got, want, leaves)
+    assert factor == 3
+
+    out = flex(q, k, v, lambda score, b, h, i, j: score * factor)
+    factor.zero_()
+    with pytest.raises(RuntimeError, match="inplace"):
+        out.sum().backward()
+
+
+class Largest(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for x in filter(torch.is_tensor, tree_leaves(result)):
+            self.elements = max(self.elements, x.untyped_storage().nbytes() // x.itemsize)
+        return result
+
+
+def test_nothing_of_every_pair_is_made_or_saved(monkeypatch):
+    monkeypatch.setattr(_flex_blocks, "PIECE_PAIRS", 1 << 16)
+    monkeypatch.setattr(_flex_scores, "_BLOCK_SCORES", 1 << 16)
+    x, saved = torch.ones(1, 1, 1024, 2, requires_grad=True), {}
+
+    def save(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with Largest() as largest, torch.autograd.graph.saved_tensors_hooks(save, lambda x: x):
+        mask = create_block_mask(causal, None, None, 1024, 1024)
+        flex(x, x, x, lambda score, b, h, i, j: score.sin(), mask).sum().backward()
+    assert largest.elements <= 1 << 17
+    assert 0 < sum(saved.values()) <= 1 << 16
+
+
+@needs_aux
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("score_mod", [None, lambda score, b, h, i, j: score - (i - j) / 9])
+def test_results_are_those_of_pytorch(score_mod, monkeypatch):
+    monkeypatch.setattr(theirs, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)
+    q, k, v = (
+        x.detach().transpose(1, 2).contiguous().transpose(1, 2) for x in inputs(2, B, torch.float32)
+    )
+    mask = create_block_mask(RULES["by head"], None, H, L, S)
+    arguments = q, k, v, score_mod, mask, 0.3, True
+    for request in {"return_lse": True}, {"return_aux": theirs.AuxRequest(lse=True)}, {}:
+        got, want = (f(*arguments, **request) for f in (flex, theirs.flex_attention))
+        assert_close(got, want, check_stride=not request)
+
+
+@needs_aux
+def test_lse_has_a_gradient_and_the_largest_scores_are_served(pieces):
+    q, k, v = inputs()
+    request = theirs.AuxRequest(lse=True, max_scores=True)
+    _, aux = flex(q, k, v, block_mask=create_block_mask(causal, 1, 1, L, S), return_aux=request)
+    scores = (q @ k.mT / 8**0.5).masked_fill(~pairs(causal), -torch.inf)
+    assert_close(aux.max_scores, scores.amax(-1))
+    assert_agree(aux.lse, scores.logsumexp(-1), [q, k])
+
+
+@pytest.mark.parametrize("score_mod", [None, lambda score, b, h, i, j: score * 2])
+def test_types_and_empty_axes(score_mod):
+    leaves = inputs(dtype=torch.bfloat16)
+    out, lse = flex(*leaves, score_mod, return_lse=True)
+    assert (out.dtype, lse.dtype) == (torch.bfloat16, torch.float32)
+    assert_close(out, flex(*(x.float() for x in leaves), score_mod).bfloat16())
+    with torch.autocast("cpu"):
+        assert_close(flex(*(x.float() for x in leaves), score_mod), out)
+    for batch, queries, keys in (0, 3, 3), (1, 0, 3), (1, 3, 0):
+        q, k = (torch.ones(batch, 1, n, 2) for n in (queries, keys))
+        mask = create_block_mask(causal, None, None, queries, keys)
+        assert_close(flex(q, k, k, score_mod, mask), q * 0)
+
+
+@pytest.mark.parametrize(
+    ("backend", "fullgraph"),
+    [
+        ("eager", False),
+        pytest.param("aot_eager", True, marks=pytest.mark.slow),
+        pytest.param("inductor", True, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("kind", ["BlockMask", "Mask", "score_mod"])
+def test_under_the_compiler(kind, backend, fullgraph):
+    torch.compiler.reset()
+    slopes = torch.linspace(0, 1, H).double().requires_grad_()
+    score_mod = (lambda s, b, h, i, j: s + slopes[h] * (j - i)) if kind == "score_mod" else None
+    compiled = torch.compile(flex, backend=backend, fullgraph=fullgraph or kind == "Mask")
+    leaves = inputs()
+    for ids in IDS, IDS.flip(0):
+        mask = create_block_mask(lambda b, h, i, j: ids[b, i] == ids[b, j], B, 1, L, S, "cpu", 16)  # noqa: B023
+        mask = Mask.documents(ids[:, :L], ids) if kind == "Mask" else mask
+        got, want = (f(*leaves, score_mod, mask) for f in (compiled, flex))
+        assert_agree(got, want, [*leaves, slopes] if score_mod else leaves)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_block_mask_built_under_the_compiler(fullgraph):
+    def attend(q, k, v):
+        return flex(q, k, v, block_mask=create_block_mask(causal, None, None, L, S, BLOCK_SIZE=16))
+
+    torch.compiler.reset()
+    leaves = inputs()
+    got = torch.compile(attend, backend="aot_eager", fullgraph=fullgraph)(*leaves)
+    assert_agree(got, definition(*leaves, pairs(causal)), leaves)
+
+
+def with_mask(*arguments):
+    return {"block_mask": create_block_mask(causal, *arguments)}
+
+
+@pytest.mark.parametrize(
+    ("error", "words", "options"),
+    [
+        (TypeError, "query", lambda: {"query": [1.0]}),
+        (ValueError, "key has shape", lambda: {"key": torch.ones(S, 8)}),
+        (ValueError, "last axis", lambda: {"key": torch.ones(B, H, S, 7)}),
+        (ValueError, "enable_gqa", lambda: {"query": torch.ones(B, 2 * H, L, 8)}),
+        (ValueError, "batch size", lambda: {"query": torch.ones(3, H, L, 8)}),
+        (TypeError, "score_mod", lambda: {"score_mod": 1}),
+        (TypeError, "score_mod must return", lambda: {"score_mod": lambda *_: 1.0}),
+        (ValueError, "one value", lambda: {"score_mod": lambda *_: torch.ones(2)}),
+        (TypeError, "block_mask", lambda: {"block_mask": torch.ones(L, S, dtype=torch.bool)}),
+        (ValueError, "block_mask", lambda: {"block_mask": Mask.documents([0] * L)}),
+        (ValueError, "created for 71 queries", lambda: with_mask(1, 1, L + 1, S)),
+        (ValueError, "4 heads", lambda: with_mask(1, 3, L, S)),
+        (TypeError, "scale", lambda: {"scale": "1"}),
+        (TypeError, "return_aux", lambda: {"return_aux": True}),
+        (TypeError, "kernel_options", lambda: {"kernel_options": 3}),
+        (ValueError, "Q_LEN", lambda: with_mask(1, 1, -1, S)),
+        (ValueError, "BLOCK_SIZE", lambda: with_mask(1, 1, L, S, "cpu", 0)),
+        (
+            TypeError,
+            "bools",
+            functools.partial(create_block_mask, lambda b, h, i, j: i, 1, 1, 2, 2),
+        ),
+    ],
+)
+def test_bad_arguments(error, words, options):
+    arguments = dict(zip(("query", "key", "value"), inputs(), strict=True))
+    with pytest.raises(error, match=words):
+        flex(**arguments | options())
