@@ -8,26 +8,15 @@ sides, to show the noise. The models are downloaded from Hugging Face.
 from __future__ import annotations
 
 import argparse
-import copy
 import functools
-import importlib.metadata
 from collections.abc import Callable
-from pydoc_data.topics import topics
 from typing import Any
 
-from .lib import command
+from .lib import command, pretrained
 from .lib.results import judged, results_table
 from .lib.timing import Call, best_times
 from .targets import Target
 
-MODELS = {
-    "minilm": ("BertModel", "sentence-transformers/all-MiniLM-L6-v2"),
-    "distilgpt2": ("GPT2LMHeadModel", "distilbert/distilgpt2"),
-    "smollm2": ("LlamaForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct"),
-    "t5": ("T5ForConditionalGeneration", "google-t5/t5-small"),
-    "whisper": ("WhisperModel", "openai/whisper-tiny"),
-    "dinov2": ("Dinov2Model", "facebook/dinov2-small"),
-}
 ROWS = (
     *("minilm-forward-16", "minilm-forward-512", "minilm-padded-256"),
     *("minilm-train-16", "minilm-train-512"),
@@ -44,32 +33,13 @@ TOLERANCE = 1e-3  # of the largest value, after every layer's rounding
 Pair = tuple[Call, Call]  # ours, then PyTorch's; each returns a tensor
 
 
-@functools.lru_cache(maxsize=1)
-def _load(name: str) -> tuple[Any, Any]:
-    """Return both models, on one copy of the weights: where they lie in memory affects speed."""
-    import torch
-    import transformers
-
-    kind, source = MODELS[name]
-    ours = getattr(transformers, kind).from_pretrained(
-        source, attn_implementation="fastattn", dtype=torch.float32
-    )
-    theirs = copy.deepcopy(ours, {id(x): x for x in ours.parameters()})
-    theirs.set_attn_implementation("sdpa")
-    return ours, theirs
-
-
 def _inputs(name: str, length: int, batch: int) -> dict[str, Any]:
     import torch
-    import transformers
 
     torch.manual_seed(0)
     if name == "dinov2":
         return {"pixel_values": torch.randn(1, 3, 224, 224)}
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS[name][1])
-    text = " ".join((topics["execmodel"] + topics["specialnames"]).split())
-    ids = tokenizer(text, truncation=True, max_length=batch * length, return_tensors="pt").input_ids
-    ids = ids.view(batch, length)
+    ids = pretrained.tokens(name, batch * length).view(batch, length)
     if name == "whisper":
         return {"input_features": torch.randn(1, 80, 2 * length), "decoder_input_ids": ids[:, :16]}
     lengths = torch.arange(1, batch + 1) * length // batch
@@ -82,7 +52,7 @@ def _inputs(name: str, length: int, batch: int) -> dict[str, Any]:
 def _model_calls(name: str, task: str, length: int) -> Pair:
     import torch
 
-    ours, theirs = _load(name)
+    ours, theirs = pretrained.load(name, "fastattn"), pretrained.load(name, "sdpa")
     inputs = _inputs(name, length, batch=8 if task == "padded" else 1)
 
     def forward(model: Any) -> Any:
@@ -163,15 +133,8 @@ def _row(row: str, args: argparse.Namespace) -> command.Record:
 
 def main() -> None:
     args = command.start(command.parser(__doc__, ROWS, seconds=10).parse_args())
-    command.require("torch", "transformers")
-    import torch
-
-    import fastattn.transformers
-
-    fastattn.transformers.register()
-    torch.set_num_threads(args.threads)
+    versions = pretrained.start(args.threads)
     records = command.each(args.rows, lambda row: _row(row, args))
-    versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
     software = ", ".join(f"{name} {version}" for name, version in versions.items())
     command.report(args, records, software, results_table(records), libraries=versions)
 

@@ -82,3 +82,33 @@ def target_for(name: str, dtype: str, cache: str | None, layout: str) -> Target:
 def memory_bytes(threads: int, mask_bytes: int) -> float:
     """Return what a call at L = S = 65,536 may take beyond its inputs and result."""
     return 8e6 + 1e6 * threads + 0.01 * mask_bytes
+
+
+class Job(NamedTuple):
+    """What a whole job in Transformers aims for, against the other call of its row."""
+
+    lead: float | None = None  # at least
+    bytes: float | None = None  # at most
+    relative_bytes: float | None = None  # at most
+
+    def most_bytes(self, theirs: int) -> float | None:
+        return self.bytes or (self.relative_bytes and self.relative_bytes * theirs)
+
+
+JOBS = {
+    ("smollm2-step-4096", "fastattn"): Job(1.5),
+    ("smollm2-step-4096-batch", "fastattn"): Job(2.1),
+    ("smollm2-generate-batch", "fastattn"): Job(1.5),
+    ("smollm2-prompt-8192", "fastattn_low"): Job(1.5),
+    ("modernbert-8192", "fastattn"): Job(2.4),
+    ("modernbert-8192", "fastattn_low"): Job(2.8),
+    ("minilm-packed-16384", "fastattn"): Job(1 / 1.15, relative_bytes=1.15),
+    ("t5-encoder-3072", "fastattn"): Job(1.8, bytes=0.15e9),  # half of its L x S bias
+    ("sam-global-4096", "fastattn"): Job(1.5, bytes=0.2e9),
+    ("smollm2-bfloat16-256", "float32"): Job(),
+}
+
+
+def job_target(row: str, implementation: str) -> Job:
+    """Every job without a target of its own must be no slower."""
+    return JOBS.get((row, implementation), Job(1.0))

@@ -18,7 +18,7 @@ from transformers.generation import continuous_batching
 
 from .. import _core
 from ..torch._dispatch import attend
-from ..torch._kernel import Options, _lend
+from ..torch._kernel import Options, _lend, result_type
 from ._lazy import Deferred
 from ._names import PRECISIONS
 from ._wrapping import wrap
@@ -141,9 +141,10 @@ def attend_to_batch(
     count, padded = int(q_bounds[-1]), q.shape[2]
     q = q[0, :, :count].transpose(0, 1)
     if isinstance(k, _Gathered) and isinstance(v, _Gathered) and _are_untouched(k, v, options):
-        out = q.new_empty(count, q.shape[1], v.shape[3])
+        out = q.new_empty(count, q.shape[1], v.shape[3], dtype=result_type(q, k, v))
         arrays = (q.detach(), k.pages, v.pages, k.places.table, k.places.lengths)
-        _core.attention_paged(*map(to_dlpack, arrays), _lend({**options, "out": out}, k))
+        _core.attention_paged(*map(to_dlpack, arrays), _lend(options, k) | {"out": out})
+        out = out.to(q.dtype)
     else:
         k, v = (x[0, :, : int(k_bounds[-1])].transpose(0, 1) for x in (k, v))
         out = attend(q, k, v, {**options, "cu_seqlens_k": k_bounds}, "contiguous")

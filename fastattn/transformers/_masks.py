@@ -69,7 +69,7 @@ def create_mask(
 
 def _is_usual(request: Request, padding: Tensor | None, device: Any) -> bool:
     """Whether the inputs are as the library makes them on the CPU, with no tracer watching."""
-    if torch._C._is_tracing() or device not in (_CPU, "cpu"):
+    if torch.jit.is_tracing() or device not in (_CPU, "cpu"):
         return False
     for offset in (request.q_offset, request.kv_offset):
         if isinstance(offset, Tensor) and offset.numel() != 1:

@@ -3,8 +3,11 @@
 import inspect
 
 import pytest
+import torch
 import transformers
 from architectures.shrink import build, small_config
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 #: The name under which models take and return their cache.
 CACHE = (
@@ -25,3 +28,15 @@ def pair(kind, config=None, **changes):
 
 def use_checkpoints(model, **settings):
     getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)(settings)
+
+
+class Largest(TorchDispatchMode):
+    """Notes the most elements that any new tensor has."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        plain = [x.numel() for x in tree_leaves(result) if type(x) is torch.Tensor]
+        self.elements = max([self.elements, *plain])
+        return result

@@ -22,7 +22,7 @@ GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "return_dict_in_generate": T
 # One sliding layer, then one full.
 CONFIG = transformers.Gemma2Config(num_hidden_layers=2, sliding_window=5)
 RECORDS = hasattr(DynamicCache, "activate_past_recording")
-DTYPES = [None]
+DTYPES = [None, "float16"]  # the second holds small integers exactly
 
 
 def own_cache(out):

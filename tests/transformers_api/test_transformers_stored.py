@@ -1,0 +1,149 @@
+"""`FastattnCache` in another type than the model's, which attention reads in place."""
+
+import copy
+import doctest
+import io
+import pickle
+from unittest import mock
+
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from model_support import CACHE, pair  # noqa: E402
+from torch.testing import assert_close  # noqa: E402
+from torch_support import small_model  # noqa: E402
+from transformers import DynamicCache, EncoderDecoderCache  # noqa: E402
+
+from fastattn import KVCache  # noqa: E402
+from fastattn.transformers import FastattnCache  # noqa: E402
+
+TOKENS = torch.arange(2 * 90).reshape(2, -1) ** 2 % 47 + 3  # more than a page
+LEFT_PADDED = (torch.arange(90) >= torch.tensor([[7], [0]])).long()
+GREEDY = {"max_new_tokens": 5, "min_new_tokens": 5, "return_dict_in_generate": True}
+GREEDY |= {"output_logits": True}
+NEAR = {"rtol": 2e-4, "atol": 2e-4}
+
+
+def cached(model, dtype):
+    cache = FastattnCache(model.config, dtype=dtype)
+    if model.config.is_encoder_decoder:
+        cache = EncoderDecoderCache(cache, DynamicCache(config=model.config))
+    return {CACHE: cache}
+
+
+def counting_copies():
+    return mock.patch.object(KVCache, "read", autospec=True, side_effect=KVCache.read)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt-oss", "t5"])
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_wider_type_gives_the_same_logits_in_place(name, beams):
+    model = small_model(name)
+    settings = GREEDY | {"attention_mask": LEFT_PADDED, "num_beams": beams}
+    with counting_copies() as read:
+        given = model.generate(TOKENS, **settings, **cached(model, torch.float64))
+    wanted = model.generate(TOKENS, **settings, cache_implementation="dynamic")
+    assert torch.equal(given.sequences, wanted.sequences)
+    assert_close(given.logits, wanted.logits, **NEAR)
+    assert not read.called
+
+
+@pytest.mark.parametrize(
+    ("dtype", "ceiling"),
+    [("float32", 1e-5), (torch.float16, 3e-3), ("bfloat16", 3e-2), ("int8", 5e-2), ("int4", 0.5)],
+)
+@torch.no_grad()
+def test_each_type_is_as_close_as_its_rounding(dtype, ceiling):
+    model = small_model("gemma2", initializer_range=0.1)
+    cache, wanted = cached(model, dtype), model(TOKENS, LEFT_PADDED).logits[:, 80:]
+    with counting_copies() as read:
+        parts = [
+            model(TOKENS[:, start:end], LEFT_PADDED[:, :end], **cache).logits
+            for start, end in ((0, 80), (80, 81), (81, 89), (89, 90))
+        ]
+    assert not read.called
+    assert (torch.cat(parts[1:], dim=1) - wanted).norm() <= ceiling * wanted.norm()
+
+
+@pytest.mark.parametrize("model_type", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+@torch.no_grad()
+def test_a_model_in_a_half_type(model_type, dtype):
+    model = small_model("mistral", initializer_range=0.1).to(model_type)
+    cache = cached(model, dtype)
+    model(TOKENS[:, :-1], **cache)
+    given, wanted = model(TOKENS[:, -1:], **cache).logits, model(TOKENS).logits[:, -1:]
+    assert given.dtype == cache[CACHE].layers[0].keys.dtype == model_type
+    assert (given - wanted).norm() < 0.05 * wanted.norm()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma2"])
+def test_assisted_generation(name):
+    model, assistant = small_model(name), small_model(name, initializer_range=0.25)
+    if name == "gemma2" and not hasattr(DynamicCache, "activate_past_recording"):
+        pytest.skip("this release cannot crop a sliding layer")
+    wanted = model.generate(TOKENS[:1], **GREEDY).sequences
+    for help in ({"assistant_model": assistant}, {"prompt_lookup_num_tokens": 3}):
+        given = model.generate(TOKENS[:1], **GREEDY, **help, **cached(model, "float64"))
+        assert torch.equal(given.sequences, wanted)
+
+
+@pytest.mark.parametrize(
+    "kind", ["Llama4ForCausalLM", "DiffLlamaForCausalLM", "DeepseekV3ForCausalLM"]
+)
+def test_chunks_and_models_that_work_on_their_cached_keys(kind):
+    ours, eager = pair(kind)
+    given = ours.generate(TOKENS, **GREEDY, **cached(ours, "float64"))
+    assert_close(given.logits, eager.generate(TOKENS, **GREEDY).logits, **NEAR)
+
+
+def saved_and_loaded(cache):
+    file = io.BytesIO()
+    torch.save(cache, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("dtype", [None, "int8", "int4"])
+@torch.no_grad()
+def test_every_copy_is_independent_and_keeps_the_bits(dtype):
+    model = small_model("gemma2")
+    cache = model(TOKENS[:, :80], **cached(model, dtype))[CACHE]
+    ways = copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), saved_and_loaded
+    twins = [way(cache) for way in ways]
+    wanted = model(TOKENS[:, 80:], **{CACHE: cache}).logits
+    for twin in twins:
+        assert torch.equal(model(TOKENS[:, 80:], **{CACHE: twin}).logits, wanted)
+
+
+@pytest.mark.parametrize("then", ["eager", "sdpa"])
+@torch.no_grad()
+def test_another_implementation_reads_it(then):
+    model = small_model("mistral")
+    cache = model(TOKENS[:, :80], **cached(model, "float64"))[CACHE]
+    model.set_attn_implementation(then)
+    given = model(TOKENS[:, 80:], **{CACHE: cache}).logits
+    assert_close(given, model(TOKENS).logits[:, 80:], **NEAR)
+
+
+def test_a_refused_token_leaves_the_layer_as_it_was():
+    cache = FastattnCache(transformers.Gemma2Config(num_hidden_layers=2), dtype="int8")
+    for i in (0, 1):
+        cache.update(*torch.ones(2, 1, 2, 3, 8), i)
+        with pytest.raises(ValueError, match="finite"):
+            cache.update(*torch.full((2, 1, 2, 1, 8), torch.nan), i)
+        assert cache.get_seq_length(i) == cache.layers[i].keys.shape[2] == 3
+
+
+@pytest.mark.parametrize("dtype", ["int2", torch.int32, 8])
+def test_an_unknown_type_is_refused(dtype):
+    with pytest.raises(TypeError, match="dtype"):
+        FastattnCache(transformers.LlamaConfig(), dtype=dtype)
+
+
+def test_docstring_example():
+    example = doctest.DocTestFinder().find(FastattnCache, globs={})[0]
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
