@@ -30,6 +30,10 @@ _INEXACT = {
     *("-fsingle-precision-constant", "-mfpmath=387"),
 }
 
+# Each is used where the compiler knows it. GCC otherwise clears a small struct with `rep stos`, whose
+# start-up is a tenth of a small task's time.
+_HINTS = ("-mstringop-strategy=libcall",)
+
 # A new compiler may come with an old assembler, so a flag is tried with one of its instructions.
 _INSTRUCTIONS = {
     "-mavx512vnni": "vpdpbusd %zmm0, %zmm1, %zmm2",
@@ -84,6 +88,10 @@ def accepts(compiler: Command, flags: Sequence[str]) -> bool:
     return compiles((*compiler, *spelled_for(compiler, flags)), "\n".join(lines))
 
 
+def hints_for(compiler: Command) -> Command:
+    return tuple(flag for flag in _HINTS if accepts(compiler, [flag]))
+
+
 def machine_of(compiler: Command) -> str:
     """Name the CPU family that the compiler builds for, which need not be the one it runs on."""
     return next((name for name in ("x86_64", "aarch64") if defines(compiler, f"__{name}__")), "")
@@ -109,13 +117,9 @@ def compile_core(command: Sequence[str], folder: Path) -> list[str]:
         missing = {x.name for x in UNITS["units"](machine_of(compiler))} - {x.name for x in units}
         if missing:
             print(f"{compiler[0]} is too old for these, left out: {', '.join(sorted(missing))}")
+        common = (*UNITS["COMMON_FLAGS"], *hints_for(compiler), "-fno-wrapv", "-g0")
         for unit in units:
-            flags = (
-                *UNITS["COMMON_FLAGS"],
-                "-fno-wrapv",
-                "-g0",
-                *spelled_for(compiler, unit.flags),
-            )
+            flags = (*common, *spelled_for(compiler, unit.flags))
             source = os.path.relpath(CORE / unit.source)
             jobs[str(folder / f"{unit.name}.{number}.o")] = (*compiler, *flags, "-c", source)
     folder.mkdir(parents=True, exist_ok=True)

@@ -130,7 +130,8 @@ def units_of(build: Build) -> tuple[list[Any], list[str]]:
 def link(build: Build, folder: Path, jobs: int) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     units, idle = units_of(build)
-    compiler = [*build.compiler, *UNITS["COMMON_FLAGS"], *WARNINGS, *build.flags]
+    compiler = [*build.compiler, *UNITS["COMMON_FLAGS"], *TOOLS["hints_for"](build.compiler)]
+    compiler += [*WARNINGS, *build.flags]
 
     def compile_unit(unit: Any) -> Path:
         flags = TOOLS["spelled_for"](build.compiler, unit.flags)
