@@ -30,8 +30,8 @@ _INEXACT = {
     *("-fsingle-precision-constant", "-mfpmath=387"),
 }
 
-# Each is used where the compiler knows it. GCC otherwise clears a small struct with `rep stos`, whose
-# start-up is a tenth of a small task's time.
+# Each is used where the compiler knows it. GCC otherwise clears a small struct with `rep stos`,
+# which is slow to start.
 _HINTS = ("-mstringop-strategy=libcall",)
 
 # A new compiler may come with an old assembler, so a flag is tried with one of its instructions.

@@ -59,7 +59,7 @@ def on_avx512(commands: Commands) -> None:
 
 
 def on_arm(commands: Commands) -> None:
-    """A Cortex-A72 lacks the dot product, so it shows that `neon` does too, and is not offered it."""
+    """A Cortex-A72 lacks the dot product. It must run `neon`, and be refused `neon-dot`."""
     for *command, kernels in commands:
         has_dot = "dot" in str(kernels)
         run("qemu-aarch64", "-cpu", "neoverse-n1" if has_dot else "cortex-a72", *command, kernels)

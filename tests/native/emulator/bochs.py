@@ -85,7 +85,7 @@ def run(commands: Sequence[Sequence[object]]) -> None:
         console = folder / "console"
         console.touch()
         try:
-            # Debian's build starts in its debugger, which "c" continues. Its exit status is always 1.
+            # Debian's build starts in its debugger, which "c" continues. It always exits with 1.
             done = subprocess.run(
                 ["bochs", "-f", "machine"],
                 input=b"c\n",
