@@ -1,6 +1,7 @@
 """What the tests of fastattn.torch and fastattn.transformers share."""
 
 import contextlib
+import inspect
 import io
 from unittest import mock
 
@@ -42,12 +43,20 @@ SMALL = {
 }
 
 
-def small_model(name, attention="fastattn", **changes):
-    """Return a model of `SMALL` in evaluation mode, with the same weights each time."""
+def served_class(name):
+    """Return a model's class, or skip the test if this Transformers keeps it from us."""
     import transformers
 
+    kind = getattr(transformers, name, None)
+    if kind is None or not hasattr(inspect.getmodule(kind), "ALL_ATTENTION_FUNCTIONS"):
+        pytest.skip(f"this Transformers has no {name} that uses the attention interface")
+    return kind
+
+
+def small_model(name, attention="fastattn", **changes):
+    """Return a model of `SMALL` in evaluation mode, with the same weights each time."""
     kind, settings = SMALL[name]
-    kind = getattr(transformers, kind)
+    kind = served_class(kind)
     torch.manual_seed(0)
     return kind(kind.config_class(**settings | changes, attn_implementation=attention)).eval()
 

@@ -102,11 +102,20 @@ def _uses_interface(kind: type) -> bool:
     methods = (
         inspect.unwrap(x)
         for base in kind.__mro__
+        if base is not PreTrainedModel  # which only checks names against the interface
         for x in vars(base).values()
         if inspect.isfunction(x)
     )
     codes = (getattr(method, "__code__", None) for method in methods)
     return any(code and "ALL_ATTENTION_FUNCTIONS" in code.co_names for code in codes)
+
+
+def _file_uses_interface(judge: type) -> bool:
+    """Transformers searches a file for one wording, which ModernBERT's, for one, once lacked."""
+    source = sys.modules.get(judge.__module__)
+    members = vars(source).items() if source and is_from_library(judge) else ()
+    layers = [x for name, x in members if name.endswith("Attention") and isinstance(x, type)]
+    return bool(layers) and all(map(_uses_interface, layers))
 
 
 def _requested(request: Any) -> list[Any]:
@@ -133,7 +142,7 @@ def _admit(model: PreTrainedModel, name: str) -> None:
     for judge in _judges(model):
         if adapt(judge, model):
             continue
-        if not judge._can_set_attn_implementation():
+        if not (judge._can_set_attn_implementation() or _file_uses_interface(judge)):
             _refuse(type(model), name)
         _close_tables(model, judge, name)
     kind = type(model.config)

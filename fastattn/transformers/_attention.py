@@ -188,13 +188,13 @@ def _add_mask(options: Options, mask: Tensor | None, query: Tensor, key: Tensor)
 def _dropped_bounds(module: torch.nn.Module) -> dict[str, Any]:
     """Return the caller's bounds, in a model that neither passes them on nor has a mask of ours."""
     keywords = {} if is_dynamo_compiling() else callers_bounds()
-    if keywords and module.training and not is_tower(getattr(module, "config", None)):
-        # A checkpoint would repeat this call when the caller is gone.
-        if any(len(keywords[name]) > 2 for name in _BOUNDS if keywords.get(name) is not None):
-            raise ValueError(
-                f"{type(module).__name__} is not given cu_seq_lens_q, so it cannot be trained on "
-                "packed documents: pass them as a batch"
-            )
+    is_packed = any(len(keywords[name]) > 2 for name in _BOUNDS if keywords.get(name) is not None)
+    # A checkpoint would repeat this call when the caller is gone.
+    if is_packed and module.training and not is_tower(getattr(module, "config", None)):
+        raise ValueError(
+            f"{type(module).__name__} is not given cu_seq_lens_q, so it cannot be trained on "
+            "packed documents: pass them as a batch"
+        )
     return keywords
 
 

@@ -57,31 +57,38 @@ class _Gathered(Deferred):
 def serve_batches() -> None:
     """Let `generate_batch` take our names."""
     manager = continuous_batching.ContinuousBatchingManager
-    if hasattr(manager, "switch_to_cb_friendly_attn"):
-        wrap(manager, "switch_to_cb_friendly_attn", _keep_implementation)
+    wrap(manager, "__init__", _refuse_other_releases)
     if _is_known():
+        wrap(manager, "switch_to_cb_friendly_attn", _keep_implementation)
         wrap(continuous_batching.PagedAttentionCache, "update", _update)
 
 
 def _is_known() -> bool:
     """Whether the library's paged cache is of the kind that this file was written for."""
     parameters = inspect.signature(continuous_batching.PagedAttentionCache.update).parameters
-    return list(parameters) == ["self", "key_states", "value_states", "layer_idx", "kwargs"] and (
-        hasattr(continuous_batching, "cache_allocators")
+    return (
+        list(parameters) == ["self", "key_states", "value_states", "layer_idx", "kwargs"]
+        and hasattr(continuous_batching, "cache_allocators")
+        and hasattr(continuous_batching.ContinuousBatchingManager, "switch_to_cb_friendly_attn")
     )
+
+
+def _refuse_other_releases(
+    original: Callable[..., None], manager: Any, model: Any, *args: Any, **kwargs: Any
+) -> None:
+    if (name := model.config._attn_implementation) in PRECISIONS and not _is_known():
+        raise ValueError(
+            f'"{name}" cannot serve generate_batch in Transformers {transformers.__version__}: '
+            'use Transformers 5.27, or attn_implementation="sdpa"'
+        )
+    original(manager, model, *args, **kwargs)
 
 
 def _keep_implementation(
     original: Callable[..., None], manager: Any, model: Any, *args: Any, **kwargs: Any
 ) -> None:
-    name = model.config._attn_implementation
-    if name not in PRECISIONS:
+    if model.config._attn_implementation not in PRECISIONS:
         original(manager, model, *args, **kwargs)
-    elif not _is_known():
-        raise ValueError(
-            f'"{name}" cannot serve generate_batch in Transformers {transformers.__version__}: '
-            'use Transformers 5.27, or attn_implementation="sdpa"'
-        )
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

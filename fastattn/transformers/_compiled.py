@@ -83,7 +83,7 @@ def carried_options(mask: Tensor) -> Options | None:
 
 
 def _new_block(block: Tensor, first: Tensor, L: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The compiler needs sizes in advance, so there is room for a bit a pair: it stays untouched."""
+    """The compiler needs sizes in advance, so a bit a pair is set aside, and seldom touched."""
     B, _, height, S = block.shape
     rows = first.new_empty(B, 1, height, 3, dtype=torch.int32)
     return (

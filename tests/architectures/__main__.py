@@ -1,6 +1,7 @@
 """Compare a shrunken copy of each model type in the installed Transformers with "eager".
 
-Each type runs with no mask, with padding, generating and on packed documents, as far as it can.
+Each type runs with no mask, with padding, generating, with a cache of another type, in
+generate_batch and on packed documents, as far as it can.
 The command fails if a type differs, raises an unclear error, or never reaches the kernel.
 """
 

@@ -1,10 +1,15 @@
 """Decides what becomes of one model type."""
 
+import copy
+
 import torch
+import transformers
 from torch_support import kernel_calls
 
+from fastattn.transformers import FastattnCache, _batching
+
 from . import inputs as guess
-from .shrink import build, check_size, model_class, small_config
+from .shrink import CACHE, build, check_size, model_class, small_config
 
 AGREES, REFUSED, UNBUILT, NO_ATTENTION = "agrees", "refused", "not buildable", "has no attention"
 DIFFERS, BREAKS, BYPASSED = "DIFFERS", "BREAKS", "BYPASSES THE KERNEL"
@@ -67,7 +72,11 @@ def _compare(eager, config, inputs):
     if eager.can_generate():
         prompt = {name: x for name, x in inputs.items() if not name.startswith("decoder_")}
         checks["generating"] = _generate, guess.padded(eager, prompt, "left") or prompt
+        if not eager.config.is_encoder_decoder:
+            checks["stored cache"] = _generate_stored, checks["generating"][1]
     if list(inputs) == ["input_ids"]:
+        if eager.can_generate() and _batching._is_known():
+            checks["generate_batch"] = _generate_batch, inputs
         checks["packing"] = _leak, inputs
     done, calls = [], 0
     for name, (run, arguments) in checks.items():
@@ -131,6 +140,34 @@ def _generate(model, inputs):
     torch.manual_seed(2)
     out = model.generate(**inputs, **GENERATION)
     return [out.sequences.float(), *_tensors(out.get("logits"))]
+
+
+def _generate_stored(model, inputs):
+    """float64 takes the road of the integer types, and rounds nothing."""
+    cache = FastattnCache(model.config, dtype="float64")
+    if model.config._attn_implementation == "eager":
+        cache = transformers.DynamicCache(config=model.config)
+    return _generate(model, inputs | {CACHE: cache})
+
+
+def _generate_batch(model, inputs):
+    """Return the new tokens, or for "eager" None if they are not those of its `generate`."""
+    prompts = [inputs["input_ids"][0].tolist(), inputs["input_ids"][1, :5].tolist()]
+    settings = transformers.GenerationConfig(max_new_tokens=3, eos_token_id=-1, pad_token_id=0)
+    sizes = transformers.ContinuousBatchingConfig(page_size=4, num_blocks=32, max_batch_tokens=8)
+    # One that fails leaves its model on another implementation.
+    results = (
+        copy.deepcopy(model).generate_batch(prompts, settings, sizes, progress_bar=False).values()
+    )
+    if errors := [x.error for x in results if x.error]:
+        raise ValueError(errors[0])
+    by_prompt = {tuple(x.prompt_ids): x.generated_tokens for x in results}
+    tokens = [by_prompt[tuple(prompt)] for prompt in prompts]
+    if model.config._attn_implementation == "eager":
+        alone = [model.generate(torch.tensor([x]), settings)[0, len(x) :].tolist() for x in prompts]
+        if tokens != alone:
+            return None
+    return [torch.tensor(tokens).float()]
 
 
 def _leak(model, inputs):

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import inspect
 import re
 
 import torch
@@ -12,6 +13,12 @@ WIDTH, HEADS, HEAD, VOCABULARY, WINDOW = 64, 4, 16, 160, 6
 #: Token numbers from here up are special. Inputs use those below.
 FIRST_SPECIAL = 100
 MOST_PARAMETERS = 40_000_000
+#: The name under which models take and return their cache.
+CACHE = (
+    "cache"
+    if "cache" in inspect.signature(transformers.GPT2Model.forward).parameters
+    else "past_key_values"
+)
 
 DEPTH = re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|^(\w+_)?(depth|layers)$")
 NOT_DEPTH = re.compile(
@@ -54,6 +61,27 @@ LEFT_OPEN |= {
     "num_experts_per_tok": 2,
     "n_routed_experts": 4,
     "head_dim": HEAD,
+}
+#: What the rules above cannot know about a type.
+PECULIAR = {
+    "bamba": {"attn_layer_indices": [1]},
+    "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
+    "deepseek_v4": {"head_dim": 64, "o_groups": 2},
+    "falcon_h1": {"mamba_d_head": HEAD},
+    "glm5_next_text": {"index_kpool": 2},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "hrm_text": {"num_hidden_layers": 2, "num_layers_per_stack": None},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "longcat_flash": {"head_dim": HEAD // 2},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": HEAD,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
+    },
+    "recurrent_gemma": {"num_hidden_layers": 3, "attention_window_size": WINDOW},
+    "step3p5": {"sliding_window": WINDOW},
 }
 #: In order of preference: the classes that can generate come first.
 HEADS_OF_MODELS = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM")
@@ -144,7 +172,7 @@ def _shrink(fields, narrow, specials):
         small.pop("head_dim", None)  # which latent attention derives
     for name in ("suppress_tokens", "begin_suppress_tokens"):
         small.pop(name, None)
-    return small
+    return small | PECULIAR.get(fields.get("model_type"), {})
 
 
 def _renumber(value, specials):

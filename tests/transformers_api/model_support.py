@@ -1,27 +1,16 @@
 """What the tests of fastattn.transformers share, and what differs between its releases."""
 
-import inspect
-
-import pytest
 import torch
-import transformers
+from architectures.shrink import CACHE as CACHE
 from architectures.shrink import build, small_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-
-#: The name under which models take and return their cache.
-CACHE = (
-    "cache"
-    if "cache" in inspect.signature(transformers.GPT2Model.forward).parameters
-    else "past_key_values"
-)
+from torch_support import served_class
 
 
 def pair(kind, config=None, **changes):
     """Return a shrunken model of the class named `kind`, on fastattn and on "eager"."""
-    if not hasattr(transformers, kind):
-        pytest.skip(f"this Transformers has no {kind}")
-    kind = getattr(transformers, kind)
+    kind = served_class(kind)
     config = config or small_config(kind.config_class.model_type, **changes)
     return [build(kind, config, name) for name in ("fastattn", "eager")]
 

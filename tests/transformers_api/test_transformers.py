@@ -11,7 +11,7 @@ transformers = pytest.importorskip("transformers")
 
 from model_support import use_checkpoints  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
-from torch_support import kernel_calls, randn, small_model  # noqa: E402
+from torch_support import kernel_calls, randn, served_class, small_model  # noqa: E402
 from transformers import PreTrainedModel, masking_utils  # noqa: E402
 from transformers.utils import output_capturing  # noqa: E402
 
@@ -148,7 +148,7 @@ def test_generation_returns_attentions():
 
 @pytest.mark.parametrize("return_dict", [False, True])
 def test_attentions_are_never_empty(return_dict):
-    config = transformers.FalconConfig(
+    config = served_class("FalconModel").config_class(
         vocab_size=50, hidden_size=32, num_hidden_layers=1, num_attention_heads=4, alibi=True
     )
     model = transformers.AutoModel.from_config(config, attn_implementation="fastattn")

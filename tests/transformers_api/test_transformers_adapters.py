@@ -217,3 +217,11 @@ def test_pretrained_mpnet():
             for name in ("fastattn", "eager")
         )
     close(got, want)
+
+
+@pytest.mark.skipif(T5_REACHES_US, reason="this release's T5 is served")
+def test_a_t5_that_would_not_reach_us_is_refused():
+    with pytest.raises(ValueError, match="does not go through"):
+        transformers.T5Model._from_config(
+            transformers.T5Config(**T5), attn_implementation="fastattn"
+        )

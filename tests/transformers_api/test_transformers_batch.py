@@ -62,6 +62,6 @@ def test_other_implementations_are_left_alone():
 def test_another_paged_cache_is_refused():
     with (
         mock.patch.object(_batching, "_is_known", return_value=False),
-        pytest.raises(ValueError, match="fastattn"),
+        pytest.raises(ValueError, match="cannot serve generate_batch"),
     ):
         small_model("mistral").generate_batch(PROMPTS, transformers.GenerationConfig(**SETTINGS))

@@ -82,7 +82,8 @@ def test_other_kinds_of_layer_stay_the_librarys():
     ours, eager = pair("Qwen3NextForCausalLM")
     given, wanted = (x.generate(TOKENS, num_beams=2, **GREEDY) for x in (ours, eager))
     assert torch.equal(given.sequences, wanted.sequences)
-    assert type(given[CACHE].layers[0]) is type(wanted[CACHE].layers[0])
+    # In older releases the whole cache is the model's own.
+    assert len({type(getattr(x[CACHE], "layers", [x[CACHE]])[0]) for x in (given, wanted)}) == 1
 
 
 def test_updates_and_beams_move_no_buffer():

@@ -190,7 +190,7 @@ def test_a_mask_may_be_changed_through_numpy():
     assert not mask.is_intact() and not mask.any()
 
 
-@pytest.mark.parametrize("model_type", ["git", "bloom"])
+@pytest.mark.parametrize("model_type", ["git", "bloom", "patchtsmixer"])
 def test_switching_a_model_that_we_cannot_reach_is_refused(model_type):
     config = small_config(model_type)
     model = transformers.AutoModel.from_config(config, attn_implementation="eager")

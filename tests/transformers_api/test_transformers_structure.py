@@ -7,7 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from model_support import Largest, pair, use_checkpoints  # noqa: E402
+from model_support import CACHE, Largest, pair, use_checkpoints  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 from torch_support import small_model  # noqa: E402
@@ -105,7 +105,7 @@ class OwnRule(torch.nn.Module):
             self.model.config,
             embeddings,
             None,
-            None,
+            **{CACHE: None},
             or_mask_function=lambda b, h, i, j: j < 9,
             and_mask_function=lambda b, h, i, j: (i - j) % 3 != 1,
         )

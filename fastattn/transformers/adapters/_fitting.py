@@ -105,5 +105,7 @@ def prove(
         x = torch.randn(shape, dtype=torch.float32)
         want = layer(x)[0]
         settings._attn_implementation = "fastattn"
+        if not any(map(is_ours, layer.modules())):
+            raise TypeError("its layers do not know their implementation")
         torch.testing.assert_close(layer(x)[0], want, rtol=1e-3, atol=1e-3)
     _FITTED[kinds[0]] = methods

@@ -25,6 +25,8 @@ _TABLE_AXES = 5
 def adapt(source: ModuleType, prefix: str, model: nn.Module) -> None:
     with failing_clearly(prefix):
         kind, config = getattr(source, f"{prefix}Attention"), getattr(source, f"{prefix}Config")
+        if not hasattr(source, "ALL_ATTENTION_FUNCTIONS"):
+            raise TypeError("in this release it does not go through the AttentionInterface")
         wrap(kind, "forward", _forward)
         prove(
             (kind,),
