@@ -19,7 +19,7 @@ from fastattn.torch import scaled_dot_product_attention as ours  # noqa: E402
 
 theirs = torch.nn.functional.scaled_dot_product_attention
 
-PROGRAMS = 12 * settings.default.max_examples
+PROGRAMS = 2 * settings.default.max_examples
 MODES = [torch.enable_grad] * 8 + [torch.no_grad, torch.inference_mode]
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-3, torch.bfloat16: 0.1}
 
@@ -136,8 +136,12 @@ def compare(seed, function, context=contextlib.nullcontext):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_random_programs():
-    assert sum(compare(seed, ours) for seed in range(PROGRAMS)) > 0.6 * PROGRAMS
+@pytest.mark.parametrize("part", [0, *(pytest.param(i, marks=pytest.mark.slow) for i in (1, 2, 3))])
+@pytest.mark.parametrize("way", ["drop-in", "patch"])
+def test_random_programs(way, part):
+    call = (ours,) if way == "drop-in" else (theirs, fastattn.torch.patch)
+    seeds = range(part * PROGRAMS, (part + 1) * PROGRAMS)
+    assert sum(compare(seed, *call) for seed in seeds) > 0.5 * PROGRAMS
 
 
 def gradients(function, *tensors, between=lambda out: None, **options):

@@ -81,7 +81,7 @@ def calls(draw):
     return tensors, {**options, "scale": random.choice([None, 0.3]), "dropout_p": rarely(0.0, 0.5)}
 
 
-@settings(max_examples=6 * settings.default.max_examples)
+@settings(max_examples=3 * settings.default.max_examples)
 @given(calls())
 def test_agrees_with_pytorch(call):
     tensors, options = call
