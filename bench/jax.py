@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from .lib import command
+from .lib.peak import megabytes, peak_bytes
 from .lib.problems import TOLERANCE, WORKLOADS
 from .lib.results import duration
 from .lib.timing import best_times
+from .targets import JAX_LEADS
 
 ROWS = [f"{name}-{mode}" for name in ("gpt2", "bert", "minilm") for mode in ("jit", "grad")]
-LEADS = {"gpt2-jit": 4.0, "gpt2-grad": 4.0}  # Elsewhere, the target is to be no slower.
 
 
 def _compiled(function: Any, mode: str, causal: bool, inputs: list[Any]) -> Any:
@@ -46,11 +47,11 @@ def _row(name: str, args: argparse.Namespace) -> command.Record:
         raise SystemExit(f"{name}: fastattn is {gap:.1e} of the largest value away from JAX")
     calls = {who: lambda f=f: jax.block_until_ready(f(*inputs)) for who, f in programs.items()}
     seconds = best_times(calls, args.seconds, rounds=args.rounds)
-    memory = {who: f.memory_analysis().temp_size_in_bytes for who, f in programs.items()}
-    lead, target = seconds["JAX"] / seconds["fastattn"], LEADS.get(name, 1.0)
+    memory = {who: peak_bytes(call) for who, call in calls.items()}
+    lead, target = seconds["JAX"] / seconds["fastattn"], JAX_LEADS.get(name, 1.0)
     cells = {"row": name, **{who: duration(time) for who, time in seconds.items()}}
     cells["lead"] = f"{lead:.2f}x"
-    cells |= {f"XLA's temporaries: {who}": f"{size / 1e6:.0f} MB" for who, size in memory.items()}
+    cells |= {f"peak memory: {who}": megabytes(size) for who, size in memory.items()}
     cells["targets"] = f"lead {target:g}x {'met' if lead >= target else 'MISSED'}"
     return {"name": name, "seconds": seconds, "bytes": memory, "lead": lead, "cells": cells}
 

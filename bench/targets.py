@@ -61,6 +61,10 @@ FLEX = Target(lead=1.5)
 AWKWARD = Target(relative=1.3)  # a cliff that has no peer
 MASK_SECONDS, MASK_BYTES = 0.1, 8e6  # to build one for 16,384 tokens
 TEN_TIMES = 13  # the most by which ten times the kept tiles may multiply time or memory
+SMALL_CALL = Target(over_torch=1 / 1.1)  # the PyTorch drop-in, where its overhead shows
+SMALL_BACKWARD = Target(over_torch=1 / 1.3)
+PATCH = Target(over_torch=1 / 1.03)  # no whole job is slower
+JAX_LEADS = {"gpt2-jit": 4.0, "gpt2-grad": 4.0}  # Elsewhere, the target is to be no slower.
 NONE = Target()
 
 

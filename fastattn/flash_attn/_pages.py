@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _core, attention_paged
-from ..torch._kernel import Options
+from .. import _core
+from ..torch._kernel import Options, paged
 from ._arguments import Integers
 
 
@@ -46,8 +46,5 @@ def attend_to_pages(
     q: Tensor, k: Tensor, v: Tensor, table: Integers, lengths: Integers, options: Options
 ) -> Any:
     """Read the pages in place. There are no gradients."""
-    out = q.new_empty((*q.shape[:-1], v.shape[-1]))
-    arrays = q.detach(), k.detach(), v.detach(), table, lengths
-    threads = torch.get_num_threads()
-    result = attention_paged(*arrays, layout="LHD", out=out, threads=threads, **options)
-    return (out, torch.from_numpy(result[1])) if options["return_lse"] else out
+    q, k, v = (x.resolve_neg() for x in (q, k, v))
+    return paged(q, k, v, table, lengths, options | {"layout": "LHD"})

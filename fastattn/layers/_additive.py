@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import _core, additive_attention, additive_attention_weights
+from .._biases import BiasInput
+from .._mask import Mask
 from .._types import Precision
 from ._inputs import batch_shape, flag, given_options, sequences
 from ._linear import Linear
@@ -75,9 +77,9 @@ class AdditiveAttention:
         *,
         return_weights: bool = False,
         causal: bool = False,
-        mask: ArrayLike | None = None,
+        mask: ArrayLike | Mask | None = None,
         key_mask: ArrayLike | None = None,
-        bias: ArrayLike | None = None,
+        bias: BiasInput | None = None,
         window: tuple[int | None, int | None] | None = None,
         q_offset: ArrayLike | None = None,
         kv_lengths: ArrayLike | None = None,
@@ -95,7 +97,8 @@ class AdditiveAttention:
             What to average in place of `context`.
         return_weights : bool
             Also return the attention weights.
-        mask, key_mask : array_like, optional
+        mask : array_like or Mask, optional
+        key_mask : array_like, optional
             Broadcast to (..., L, S) and (..., S). True **keeps** a key.
         causal, bias, window, q_offset, kv_lengths, threads
             As in `fastattn.additive_attention`.

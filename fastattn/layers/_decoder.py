@@ -9,6 +9,8 @@ from typing import Any, Literal, Never, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._biases import BiasInput
+from .._mask import Mask
 from .._types import Precision
 from ._block import Block
 from ._inputs import Floats, batch_shape, flag, given_options, real_array, sequences
@@ -97,9 +99,9 @@ class DecoderLayer:
         return_weights: bool = False,
         causal: bool = True,
         scale: float | None = None,
-        mask: ArrayLike | None = None,
+        mask: ArrayLike | Mask | None = None,
         key_mask: ArrayLike | None = None,
-        bias: ArrayLike | None = None,
+        bias: BiasInput | None = None,
         window: tuple[int | None, int | None] | None = None,
         q_offset: ArrayLike | None = None,
         kv_lengths: ArrayLike | None = None,
@@ -182,9 +184,9 @@ class DecoderLayer:
         *,
         causal: bool = True,
         scale: float | None = None,
-        mask: ArrayLike | None = None,
+        mask: ArrayLike | Mask | None = None,
         key_mask: ArrayLike | None = None,
-        bias: ArrayLike | None = None,
+        bias: BiasInput | None = None,
         window: tuple[int | None, int | None] | None = None,
         q_offset: ArrayLike | None = None,
         softcap: float | None = None,

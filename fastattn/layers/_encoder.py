@@ -7,6 +7,8 @@ from typing import Any, Literal, Never, Self
 
 from numpy.typing import ArrayLike
 
+from .._biases import BiasInput
+from .._mask import Mask
 from .._types import Precision
 from ._block import Block
 from ._inputs import flag, given_options, sequences
@@ -87,9 +89,9 @@ class EncoderLayer:
         return_weights: bool = False,
         causal: bool = False,
         scale: float | None = None,
-        mask: ArrayLike | None = None,
+        mask: ArrayLike | Mask | None = None,
         key_mask: ArrayLike | None = None,
-        bias: ArrayLike | None = None,
+        bias: BiasInput | None = None,
         window: tuple[int | None, int | None] | None = None,
         q_offset: ArrayLike | None = None,
         kv_lengths: ArrayLike | None = None,
@@ -106,7 +108,8 @@ class EncoderLayer:
         x : array_like, shape (..., L, E)
         return_weights : bool
             Also return each head's attention weights.
-        mask, key_mask : array_like, optional
+        mask : array_like or Mask, optional
+        key_mask : array_like, optional
             Broadcast to (..., num_heads, L, L) and (..., L). True **keeps** a key: the opposite
             of PyTorch's ``src_mask`` and ``src_key_padding_mask``.
         causal, scale, bias, window, q_offset, kv_lengths, softcap, alibi_slopes, sinks

@@ -8,6 +8,8 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 
 from .. import KVCache
+from .._biases import BiasInput
+from .._mask import Mask
 from .._types import Precision
 from ._inputs import batch_shape, flag, given_options, sequences
 from ._projections import Projections, count_heads, projections_from_0_1, read_projections
@@ -115,9 +117,9 @@ class MultiHeadAttention:
         return_weights: bool = False,
         causal: bool | None = None,
         scale: float | None = None,
-        mask: ArrayLike | None = None,
+        mask: ArrayLike | Mask | None = None,
         key_mask: ArrayLike | None = None,
-        bias: ArrayLike | None = None,
+        bias: BiasInput | None = None,
         window: tuple[int | None, int | None] | None = None,
         q_offset: ArrayLike | None = None,
         kv_lengths: ArrayLike | None = None,
@@ -142,7 +144,8 @@ class MultiHeadAttention:
             Also return each head's attention weights.
         causal : bool, optional
             True by default with a `cache`, and False without.
-        mask, key_mask : array_like, optional
+        mask : array_like or Mask, optional
+        key_mask : array_like, optional
             Broadcast to (..., num_heads, L, S) and (..., S). True **keeps** a key: the opposite
             of PyTorch's ``attn_mask`` and ``key_padding_mask``.
         scale, bias, window, q_offset, kv_lengths, softcap, alibi_slopes, sinks, precision, threads

@@ -79,9 +79,6 @@ class Projections:
                 f"x has shape {x.shape}, but must be ({batch}, length, {x.shape[-1]}), "
                 f"because the cache's batch size is {batch}"
             )
-        options = {
-            name: x for name, x in options.items() if not (isinstance(x, str) and x == "highest")
-        }
         q, k, v = self.project(x.reshape(batch, *x.shape[-2:]))
         with undone_on_error(cache):
             try:

@@ -58,15 +58,9 @@ def _may_be_repeated(dropout: float) -> bool:
 
     Both runs must save the same tensors and drop the same weights, so both take PyTorch's route.
     """
-    if _has_saved_tensor_hooks():
+    if _C._autograd._top_saved_tensors_default_hooks(False) is not None:
         return True
     return bool(dropout) and (_is_inside_a_function() or _C._current_graph_task_id() >= 0)
-
-
-def _has_saved_tensor_hooks() -> bool:
-    if latest := getattr(_C._autograd, "_top_saved_tensors_default_hooks", None):
-        return latest(False) is not None
-    return torch.is_grad_enabled()  # Before PyTorch 2.8 there is no way to ask.
 
 
 def _is_inside_a_function() -> bool:

@@ -92,8 +92,6 @@ def hide_from_compiler(kernel: Callable[..., Any]) -> Callable[..., Any]:
     `torch.compiler.disable` would import the compiler, which takes seconds.
     """
     frames: Any = _C._dynamo.eval_frame
-    if not hasattr(frames, "set_code_exec_strategy"):  # before PyTorch 2.7
-        return torch._disable_dynamo(kernel)
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
     return kernel

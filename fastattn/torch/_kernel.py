@@ -121,6 +121,14 @@ def forward_for_training(
     return out, lse, stats
 
 
+def paged(q: Tensor, k: Tensor, v: Tensor, table: Any, lengths: Any, options: Options) -> Any:
+    """Return `fastattn.attention_paged` of tensors, as tensors."""
+    out = q.new_empty((*q.shape[:-1], v.shape[-1]))
+    lent = _lend(options | {"out": out}, k)
+    result = _core.attention_paged(to_dlpack(q), to_dlpack(k), to_dlpack(v), table, lengths, lent)
+    return (out, torch.from_numpy(result[1])) if options.get("return_lse") else out
+
+
 def backward(
     q: Tensor,
     k: Tensor,

@@ -61,9 +61,6 @@ TRAINING = "training"  # the result stays in the type of the sums
 # `torch.library.custom_op` would do, but its first call imports the compiler, which takes seconds.
 LIBRARY = torch.library.Library("fastattn", "DEF")  # type: ignore[no-untyped-call]
 
-# The order of a result in memory may follow q's. The first of these tags came with PyTorch 2.8.
-_KEEP_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
-
 
 def _define(name: str, own: str, results: int) -> Any:
     first = ", ".join(f"{kind}? {name}" for name, kind in _FIRST.items())
@@ -73,7 +70,7 @@ def _define(name: str, own: str, results: int) -> Any:
         f"fastattn::{name}",
         f"(Tensor q, Tensor k, Tensor v, {first}, {own}, {later}) -> ({returned})",
         lib=LIBRARY,
-        tags=(torch.Tag.pt2_compliant_tag, _KEEP_STRIDES),
+        tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
     )
     return getattr(torch.ops.fastattn, name).default
 

@@ -18,6 +18,8 @@ MULTI_HEAD = layers.MultiHeadAttention(W, W, W)
 CALLS = {
     "self": (lambda **given: MULTI_HEAD(X, **given), 1),
     "cross": (lambda **given: MULTI_HEAD(X, X, return_weights=True, **given), 1),
+    "cached": (lambda **given: MULTI_HEAD(X, cache=KVCache(2, 1, E, dtype=float), **given), 1),
+    "step": (lambda **given: DECODER.step(X, DECODER.start(X), **given), 2),
     "encoder": (lambda **given: ENCODER(X, **given), 1),
     "decoder": (lambda **given: DECODER(X, X, **given), 2),
     "non-local": (lambda **given: layers.NonLocalBlock(W, W, W, W)(X.swapaxes(1, 2), **given), 1),

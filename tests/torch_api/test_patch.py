@@ -316,7 +316,7 @@ def test_saved_programs_hold_only_pytorchs_operators(saving):
 @pytest.mark.slow
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_onnx(dynamo):
-    model, (example, x) = encoder_layer(), randn(2, 3, 7, 16)
+    model, (example, x) = nn.Sequential(encoder_layer()).eval(), randn(2, 3, 7, 16)
     with patch():
         got = run_in_onnx(model, (example,), (x,), dynamo)
     assert_close(got, model(x), atol=1e-5, rtol=1e-5)
