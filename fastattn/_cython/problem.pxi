@@ -178,7 +178,8 @@ cdef class Problem:
         return a
 
     cdef Array take_out(self, object x):
-        _arrays.check_writable_in_place("out", x)
+        if not PyCapsule_IsValid(x, "dltensor"):  # which a plug-in lends
+            _arrays.check_writable_in_place("out", x)
         cdef Array other, a = self.take_result("out", x, self.shape_with(self.c.value_features), self.kind)
         if may_overlap_itself(a):
             raise ValueError("out has elements that share memory, but each must have its own")

@@ -57,7 +57,7 @@ def translate(
         options["scale"] = _finite("softmax_scale", softmax_scale)
     if (cap := _finite("softcap", softcap)) > 0:
         options["softcap"] = cap
-    if not isinstance(window_size, tuple | list | Tensor | np.ndarray) or len(window_size) != 2:
+    if not isinstance(window_size, (tuple, list, Tensor, np.ndarray)) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}")
     # FlashAttention opens a side that is negative, or as long as the keys.
     sides = [whole("window_size", side) for side in window_size]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import _core
 from ..torch import attention
+from ..torch._bypass import outside_graphs
 from ..torch._kernel import Options
 from ._arguments import (
     Integers,
@@ -26,6 +27,7 @@ from ._pages import attend_to_pages, check_blocks, places, read_block_table
 from ._rotary import check_tables, rotate
 
 
+@outside_graphs
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from .. import _core
 from ..torch import attention_varlen
+from ..torch._bypass import outside_graphs
 from ..torch._kernel import Options
 from . import _batched
 from ._arguments import (
@@ -151,6 +152,7 @@ def flash_attn_varlen_kvpacked_func(
     )
 
 
+@outside_graphs
 def _attend_between(
     q: Tensor,
     k: Tensor,

@@ -2,6 +2,7 @@
 
 The extension judges every value. One that already has its type waits for the call to be judged, so
 that the compiler can trace this file; any other is judged here, before it is converted.
+The compiler of PyTorch 2.8 cannot trace a union of types, so `isinstance` gets tuples.
 """
 
 from __future__ import annotations
@@ -58,7 +59,7 @@ def _is_int64(value: Any, low: int = -_LARGEST - 1, high: int = _LARGEST) -> boo
 def _tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
-    if not isinstance(value, list | tuple | Real):
+    if not isinstance(value, (list, tuple, Real)):
         raise TypeError(
             f"{name} must be a torch.Tensor, a number or a list, not {type(value).__name__}"
         )
@@ -102,13 +103,13 @@ def _seed(name: str, value: Any) -> Any:
 def _offset(name: str, value: Any) -> Any:
     if _is_int64(value):
         return value
-    if isinstance(value, Tensor | list | tuple | np.ndarray):
+    if isinstance(value, (Tensor, list, tuple, np.ndarray)):
         return _tensor(name, value)
     return _core.integers(name, value).tolist()
 
 
 def _window(name: str, value: Any) -> tuple[Any, Any]:
-    is_pair = isinstance(value, tuple | list) and len(value) == 2
+    is_pair = isinstance(value, (tuple, list)) and len(value) == 2
     if is_pair and all(side is None or _is_int64(side) for side in value):
         return value[0], value[1]
     _core.check_options({name: value})

@@ -7,9 +7,10 @@ caches, where each call into PyTorch takes microseconds and the obvious ones (`i
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, TypeGuard
+from typing import Any, ParamSpec, TypeGuard, TypeVar
 
 import torch
 from torch import _C, Tensor
@@ -22,6 +23,9 @@ from torch._C import (
 from torch._C._autograd import _profiler_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 SCALAR_TYPES = frozenset((bool, int, float, str, tuple))
@@ -95,3 +99,14 @@ def hide_from_compiler(kernel: Callable[..., Any]) -> Callable[..., Any]:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
     return kernel
+
+
+def outside_graphs(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Make `torch.compile` break its graph once at a function, and run all of it eagerly."""
+    disabled = torch._disable_dynamo(function)  # imports the compiler when it is called
+
+    @functools.wraps(function)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
+        return (disabled if is_dynamo_compiling() else function)(*arguments, **keywords)
+
+    return call

@@ -28,6 +28,9 @@ _RARE = _structure.NAMES | {"threads", "seed"}
 FUSED = "like_q"  # PyTorch's fused kernel would run: the result has the shape and order of q
 UNFUSED = "unfused"  # its plain operators would: the result is contiguous
 
+#: Whether PyTorch's fused kernel takes fewer KV heads than query heads.
+FUSES_GROUPS: bool = torch.__version__ >= "2.9.dev0"
+
 
 def result_type(q: Tensor, k: Tensor, v: Tensor) -> torch.dtype:
     """Return the type of the result of attention."""

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from .. import _core
 from . import _autograd, _kernel, _plain, _vmap
-from ._bypass import PLAIN_TYPES, has_tangent, is_exporting_onnx
+from ._bypass import PLAIN_TYPES, has_tangent, hide_from_compiler, is_exporting_onnx
 from ._kernel import Options
 from ._schema import (
     BACKWARD,
@@ -130,8 +130,8 @@ def _backward_flops(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> in
 
 
 def _register(operator: Any, kernel: Any, shapes: Any, with_autograd: Any, mapped: Any) -> None:
-    LIBRARY.impl(operator, kernel, "CPU")
-    LIBRARY.impl(operator, with_autograd, "Autograd", with_keyset=True)
+    LIBRARY.impl(operator, hide_from_compiler(kernel), "CPU")
+    LIBRARY.impl(operator, hide_from_compiler(with_autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(operator, shapes, lib=LIBRARY)
     torch.library.register_vmap(operator, mapped, lib=LIBRARY)
 

@@ -16,7 +16,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from .. import _core
 from ._autograd import record
 from ._bypass import are_plain, is_watched
-from ._kernel import FLOATS, FUSED, Options, forward_for_training
+from ._kernel import FLOATS, FUSED, FUSES_GROUPS, Options, forward_for_training
 
 
 def attend_quickly(
@@ -39,7 +39,7 @@ def attend_quickly(
             and dtype in FLOATS
             and kv_shape == v.shape
             and kv_batch == B
-            and (grouped or kv_heads == H)
+            and (kv_heads == H or (grouped and FUSES_GROUPS))
             and B * H * L * S
             and D > 1
         ):

@@ -26,7 +26,7 @@ from ._bypass import (
     is_transformed,
 )
 from ._dispatch import attend, autocast
-from ._kernel import FLOATS, FUSED, UNFUSED, Options
+from ._kernel import FLOATS, FUSED, FUSES_GROUPS, UNFUSED, Options
 from ._quick import attend_quickly
 
 _NUMBERS = (float, int)
@@ -149,16 +149,21 @@ def serve(
 
     tensors = [q, k, v] if mask is None else [q, k, v, mask]
     # Whoever picks PyTorch's plain backend wants its arithmetic.
-    if (
-        not (_are_dense_on_cpu(tensors) and torch._C._get_flash_sdp_enabled())
-        or is_exporting_onnx()
-    ):
+    if not (_are_dense_on_cpu(tensors) and _may_fuse()) or is_exporting_onnx():
         return None
     if is_transformed() and not is_only_mapped():
         return None
     if torch.is_autocast_enabled("cpu"):
         tensors = [autocast(x) for x in tensors]
     return _serve(options, grouped, *tensors)
+
+
+def _may_fuse() -> bool:
+    return torch._C._get_flash_sdp_enabled()
+
+
+# PyTorch 2.8 cannot compile that question. `assume_constant_result` would import the compiler.
+_may_fuse._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _are_dense_on_cpu(tensors: list[Tensor]) -> bool:
@@ -189,7 +194,7 @@ def _serve(
         len(q_shape) == len(k_shape) == 4
         and k_shape == v_shape
         and q_shape[0] == k_shape[0]
-        and (grouped or q_shape[1] == k_shape[1])
+        and (q_shape[1] == k_shape[1] or (grouped and FUSES_GROUPS))
     )
     if not fused:
         q, k, v = _share_heads(q, k, v)

@@ -198,6 +198,16 @@ def test_install_leaves_the_real_package(no_flash_attn):
     assert flash_attn.real and not flash.install()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("package", ["transformers", "diffusers"])
+def test_install_disturbs_no_package_that_looks_for_the_real_one(package):
+    pytest.importorskip(package)
+    model = {"transformers": "LlamaModel", "diffusers": "UNet2DConditionModel"}[package]
+    code = f"import fastattn.flash_attn as ours; ours.install(); from {package} import {model}"
+    done = python("-c", code)
+    assert done.returncode == 0, done.stderr
+
+
 def test_pytorch_is_optional():
     done = python("-c", "import sys; sys.modules['torch'] = None; import fastattn.flash_attn")
     assert "install fastattn[torch]" in done.stderr

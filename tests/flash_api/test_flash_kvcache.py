@@ -82,6 +82,20 @@ def test_one_length_for_all(length, rows, dtype):
     assert_close(got[1], one_sequence(q[1], keys[1, :length], values[1, :length])[0].to(dtype))
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("cache", ["rows", "blocks"])
+def test_a_compiled_step(cache):
+    shape, arguments, _ = CACHES[cache]
+    q, (k, v) = normal(2, 1, 4, 6), normal(2, 2, 1, 2, 6, seed=1)
+
+    def run(function):
+        stored = normal(2, *shape, 2, 6, seed=2)
+        return function(q, *stored, k, v, cache_seqlens=ints(1, 6), **arguments), stored
+
+    compiled = torch.compile(flash_attn_with_kvcache, backend="eager")
+    assert_close(run(compiled), run(flash_attn_with_kvcache))
+
+
 def test_backward_is_refused_and_not_skipped():
     q, (keys, values) = normal(1, 1, 1, 4).requires_grad_(), normal(2, 1, 5, 1, 4)
     out = flash_attn_with_kvcache(q, keys, values, q, q, cache_seqlens=2)
