@@ -28,7 +28,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-SCALAR_TYPES = frozenset((bool, int, float, str, tuple))
+SCALAR_TYPES = frozenset((bool, int, float, str, tuple, type(None)))
 
 
 def is_transformed() -> bool:

@@ -133,7 +133,7 @@ def _register(operator: Any, kernel: Any, shapes: Any, with_autograd: Any, mappe
     LIBRARY.impl(operator, hide_from_compiler(kernel), "CPU")
     LIBRARY.impl(operator, hide_from_compiler(with_autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(operator, shapes, lib=LIBRARY)
-    torch.library.register_vmap(operator, mapped, lib=LIBRARY)
+    LIBRARY.impl(operator, _vmap.as_kernel(operator, mapped), "FuncTorchBatched")
 
 
 _register(FORWARD, _forward, _forward_shapes, _forward_with_autograd, _vmap.forward)

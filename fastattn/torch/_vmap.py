@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
+from ._bypass import is_tensor
 from ._kernel import Options
 from ._schema import BACKWARD, FORWARD, flatten, of_backward, of_forward
 
@@ -25,13 +28,33 @@ _TAILS = {
     "q_offset": 0,
     "kv_lengths": 0,
 }
+_BATCHED = torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
 
 
-def forward(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
+def as_kernel(operator: Any, rule: Callable[[Sequence[_Input]], Any]) -> Callable[..., Any]:
+    """Do what `torch.library.register_vmap` does, which takes 0.3 ms to walk these arguments."""
+
+    def kernel(*arguments: Any) -> Any:
+        mapping: Any = retrieve_current_functorch_interpreter()
+        level, count = mapping.level(), mapping.batch_size()
+        inputs = [
+            _Input(*(_functorch._unwrap_batched(x, level) if is_tensor(x) else (x, None)), count)
+            for x in arguments
+        ]
+        with torch._C._ExcludeDispatchKeyGuard(_BATCHED):
+            if not any(x.is_mapped for x in inputs):
+                return operator(*arguments)
+            results, axes = rule(inputs)
+        pairs = zip(results, axes, strict=True)
+        return tuple(x if x is None else _functorch._add_batch_dim(x, i, level) for x, i in pairs)
+
+    return kernel
+
+
+def forward(inputs: Sequence[_Input]) -> Any:
     """Return the forward operator's results, and the mapped axis of each."""
-    inputs = [_Input(x, axis, info.batch_size) for x, axis in zip(arguments, axes, strict=True)]
     q, k, v, *rest = inputs
-    options, own = of_forward([x if isinstance(x.value, Tensor) else x.value for x in rest])
+    options, own = of_forward([x if is_tensor(x.value) else x.value for x in rest])
     seed = options.get("seed")
     # With one seed for all, each entry must drop what it would alone.
     if (seed and not seed.is_mapped) or not _can_fold(q, k, v, options):
@@ -49,11 +72,10 @@ def forward(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
     return tuple(x.squeeze(call.head_axis) if call.is_headless else x for x in results), (0, 0, 0)
 
 
-def backward(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
+def backward(inputs: Sequence[_Input]) -> Any:
     """Return the backward operator's results, and the mapped axis of each."""
-    inputs = [_Input(x, axis, info.batch_size) for x, axis in zip(arguments, axes, strict=True)]
     q, k, v, *rest = inputs
-    options, own = of_backward([x if isinstance(x.value, Tensor) else x.value for x in rest])
+    options, own = of_backward([x if is_tensor(x.value) else x.value for x in rest])
     if any(name in options for name in ("seed", "by_column", "cu_seqlens_q")):
         return _one_by_one(BACKWARD, inputs)
 
@@ -74,8 +96,8 @@ class _Input:
     """An argument, with its mapped axis first if it has one."""
 
     def __init__(self, value: Any, axis: Any, count: int) -> None:
-        self.is_mapped = isinstance(value, Tensor) and axis is not None
-        self.value = value.movedim(axis, 0) if self.is_mapped else value
+        self.is_mapped = axis is not None
+        self.value = value.movedim(axis, 0) if axis else value
         self.count = count
 
     @property
@@ -86,7 +108,8 @@ class _Input:
     def for_each(self, rank: int = 0) -> Tensor:
         """Return the entries along a first axis, each with at least `rank` axes."""
         x: Tensor = self.value if self.is_mapped else self.value.expand(self.count, *self.shape)
-        return x[(slice(None), *[None] * (rank - len(self.shape)))]
+        missing = rank + 1 - x.ndim
+        return x[(slice(None), *[None] * missing)] if missing > 0 else x
 
     def among_heads(self, from_end: int) -> Tensor:
         """Return the entries as further heads."""
