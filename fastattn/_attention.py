@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from . import _core
+from ._biases import BiasInput
+from ._mask import MaskInput
 from ._types import Input, Layout, Precision, Window
 
 
@@ -15,9 +17,9 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
-    mask: Input | None = None,
+    mask: MaskInput | None = None,
     key_mask: Input | None = None,
-    bias: Input | None = None,
+    bias: BiasInput | None = None,
     window: Window | None = None,
     q_offset: Input | None = None,
     kv_lengths: Input | None = None,
@@ -49,11 +51,11 @@ def attention(
         Keep ``j <= p``.
     scale : float, optional
         Any finite number. The default is ``1 / sqrt(D)``.
-    mask : array_like of bool, optional
+    mask : array_like of bool, or Mask, optional
         Broadcasts to (..., H, L, S). True keeps the key.
     key_mask : array_like of bool or 0/1 integers, optional
         Padding, (..., S) over the batch axes. True or 1 keeps the key.
-    bias : array_like of float, optional
+    bias : array_like of float, RelativeBias or GridBias, optional
         Broadcasts to (..., H, L, S), and is added to the scores. ``-inf`` hides the key.
     window : (left, right), optional
         Keep ``p - left <= j <= p + right``. None leaves a side open.

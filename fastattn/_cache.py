@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from . import _arrays, _cache_pickle, _core
+from ._biases import BiasInput
+from ._mask import MaskInput
 from ._types import Input, Precision, Result, Window
 
 if TYPE_CHECKING:
@@ -117,9 +119,9 @@ class KVCache:
         *,
         causal: bool = True,
         scale: float | None = None,
-        mask: Input | None = None,
+        mask: MaskInput | None = None,
         key_mask: Input | None = None,
-        bias: Input | None = None,
+        bias: BiasInput | None = None,
         window: Window | None = None,
         q_offset: Input | None = None,
         softcap: float | None = None,

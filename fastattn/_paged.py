@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from . import _core
+from ._biases import BiasInput
+from ._mask import MaskInput
 from ._types import Input, Layout, Precision, Window
 
 
@@ -18,9 +20,9 @@ def attention_paged(
     cu_seqlens_q: Input | None = None,
     causal: bool = False,
     scale: float | None = None,
-    mask: Input | None = None,
+    mask: MaskInput | None = None,
     key_mask: Input | None = None,
-    bias: Input | None = None,
+    bias: BiasInput | None = None,
     window: Window | None = None,
     q_offset: Input | None = None,
     softcap: float | None = None,

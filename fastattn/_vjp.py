@@ -7,6 +7,8 @@ from typing import Protocol
 
 from . import _core
 from ._arrays import describe
+from ._biases import BiasInput
+from ._mask import MaskInput
 from ._types import Input, Layout, Precision, Result, Window
 
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
@@ -23,9 +25,9 @@ def attention_vjp(
     *,
     causal: bool = False,
     scale: float | None = None,
-    mask: Input | None = None,
+    mask: MaskInput | None = None,
     key_mask: Input | None = None,
-    bias: Input | None = None,
+    bias: BiasInput | None = None,
     window: Window | None = None,
     q_offset: Input | None = None,
     kv_lengths: Input | None = None,

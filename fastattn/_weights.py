@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from . import _core
+from ._biases import BiasInput
+from ._mask import MaskInput
 from ._types import Input, Layout, Precision, Result, Window
 
 
@@ -13,9 +15,9 @@ def attention_weights(
     rows: Input | slice | None = None,
     causal: bool = False,
     scale: float | None = None,
-    mask: Input | None = None,
+    mask: MaskInput | None = None,
     key_mask: Input | None = None,
-    bias: Input | None = None,
+    bias: BiasInput | None = None,
     window: Window | None = None,
     q_offset: Input | None = None,
     kv_lengths: Input | None = None,

@@ -69,6 +69,15 @@ fa_problem random_problem(fa_type arithmetic);
 void add_results(fa_problem *p, bool for_backward);
 void add_gradients(fa_problem *p);
 
+// structures.c. The shapes are those of scores, with some axes broadcast.
+void add_random_mask(fa_problem *p, shape s);
+void damage_mask(fa_problem *p);  // puts anything into its entries and words
+bool mask_keeps(const fa_problem *p, int64_t entry, int64_t head, int64_t query, int64_t key);
+void add_random_bias(fa_problem *p, shape first, shape second);
+int bias_parts(const fa_problem *p);  // 0 without a structured bias
+// The column of a part that the query at `position` reads for a key.
+int64_t bias_column(const fa_problem *p, int part, int64_t position, int64_t key);
+
 // reference.c
 typedef struct {
     int64_t entry, first_query, first_key, queries, keys, offset;

@@ -26,17 +26,21 @@ static void choose_sizes(fa_problem *p, bool additive) {
         {100, 700, 100, 500},  // several pieces
     };
     const int64_t *range = ranges[between(0, sizeof ranges / sizeof *ranges - 1)];
-    p->queries = between(range[0], range[1]), p->keys = between(range[2], range[3]);
+    p->queries = between(range[0], range[1]);
+    p->keys = between(range[2], range[3]);
 
     while (entries_of(&p->batch) * p->heads * p->queries * p->keys *
                (p->features * (additive ? 8 : 1) + p->value_features + 12) >
            MOST_WORK) {
-        int64_t choice = between(0, 9),
-                *last = &p->batch.sizes[p->batch.axes ? p->batch.axes - 1 : 0];
+        int64_t choice = between(0, 9);
+        int64_t *last = &p->batch.sizes[p->batch.axes ? p->batch.axes - 1 : 0];
         if (choice < 2 && *last > 1) --*last;
         if (choice == 2 && p->batch.axes) p->batch.axes--;
         if (choice == 3 && p->heads > p->kv_heads) p->heads -= p->kv_heads;
-        if (choice == 4 && p->kv_heads > 1) p->heads -= p->heads / p->kv_heads, p->kv_heads--;
+        if (choice == 4 && p->kv_heads > 1) {
+            p->heads -= p->heads / p->kv_heads;
+            p->kv_heads--;
+        }
         if (choice == 5 || choice == 6) p->features = (p->features + 1) / 2;
         if (choice == 7 || choice == 8) p->value_features = (p->value_features + 1) / 2;
         if (choice == 9) p->queries -= p->queries / 4;
@@ -117,8 +121,12 @@ static void choose_visibility(fa_problem *p) {
     if (one_in(3)) {
         shape s = broadcast(scores, 2, 3);
         p->bias = random_array(any_float_type(), s, -3, 3);
-        if (one_in(3)) with_bands(p->bias, s, -INFINITY);
+        if (one_in(2)) with_bands(p->bias, s, one_in(2) ? -INFINITY : -1e4);
+    } else if (one_in(2)) {
+        shape first = broadcast(scores, 2, 3);
+        add_random_bias(p, first, broadcast(scores, 2, 3));
     }
+    if (one_in(3)) add_random_mask(p, broadcast(scores, 2, 5));
     // As in Python, a guess at the positions is refused.
     if (p->kv_lengths.data && p->queries > 1 && !p->offsets.data)
         p->offsets = integers(p, 0, p->keys);
@@ -184,12 +192,18 @@ fa_problem random_problem(fa_type arithmetic) {
         if (one_in(5)) p->softcap = uniform(0.5, 20);
         if (one_in(5)) p->slopes = random_array(any_float_type(), by_head, 0, 0.05);
         if (one_in(4)) p->sinks = random_array(any_float_type(), by_head, -2, 8);
-        if (!weights && one_in(5)) p->dropout = uniform(0.05, 0.7), p->seed = random_bits();
+        if (!weights && one_in(5)) {
+            p->dropout = uniform(0.05, 0.7);
+            p->seed = random_bits();
+        }
         if (!packed && one_in(10)) p->q_lengths = integers(p, 0, p->queries);
     }
     if (one_in(2)) poison_hidden_keys(p);
 
-    if (weights) p->v = (fa_array){0}, p->value_features = 0;
+    if (weights) {
+        p->v = (fa_array){0};
+        p->value_features = 0;
+    }
     if (weights && one_in(2)) {
         p->picked_count = between(1, 20);
         int64_t *picked = test_memory((size_t)p->picked_count * sizeof *picked);
@@ -232,5 +246,10 @@ void add_gradients(fa_problem *p) {
     add_gradient(p, "dk", &p->dk, &p->k, by_token(p, p->kv_heads, p->keys, p->features));
     add_gradient(p, "dv", &p->dv, &p->v, by_token(p, p->kv_heads, p->keys, p->value_features));
     add_gradient(p, "d_bias", &p->d_bias, &p->bias, by_token(p, p->heads, p->queries, p->keys));
+    for (int part = 0; part < bias_parts(p); part++) {
+        fa_structure *bias = (fa_structure *)p->structure;
+        add_gradient(p, "d_parts", &bias->d_parts[part], &bias->parts[part],
+                     (shape){p->batch, p->heads, p->queries, bias->widths[part]});
+    }
     add_gradient(p, "d_sinks", &p->d_sinks, &p->sinks, (shape){p->batch, p->heads, 1, 1});
 }

@@ -18,7 +18,8 @@ static double read(const fa_problem *p, const fa_array *array, int64_t entry, in
 sequence sequence_of(const fa_problem *p, int64_t entry) {
     sequence s = {.entry = entry, .queries = p->queries, .keys = p->keys};
     if (p->query_starts) {
-        s.first_query = p->query_starts[entry], s.first_key = p->key_starts[entry];
+        s.first_query = p->query_starts[entry];
+        s.first_key = p->key_starts[entry];
         s.queries = p->query_starts[entry + 1] - s.first_query;
         s.keys = p->key_starts[entry + 1] - s.first_key;
     }
@@ -27,14 +28,30 @@ sequence sequence_of(const fa_problem *p, int64_t entry) {
     return s;
 }
 
+// The terms of the bias, of whichever kind, as their sum and the sum of their sizes.
+static double bias_of(const fa_problem *p, const sequence *s, int64_t head, int64_t query,
+                      int64_t key, double *size) {
+    double bias = read(p, &p->bias, s->entry, head, query, key, 0);
+    *size = fabs(bias);
+    for (int part = 0; part < bias_parts(p); part++) {
+        int64_t column = bias_column(p, part, s->offset + query, key);
+        double term = read(p, &p->structure->parts[part], s->entry, head, query, column, 0);
+        bias += term;
+        *size += fabs(term);
+    }
+    return bias;
+}
+
 bool is_visible(const fa_problem *p, const sequence *s, int64_t head, int64_t query, int64_t key) {
     int64_t ahead = key - (s->offset + query);
+    double size;
     return !(p->has_left && -ahead > p->left) && !(p->has_right && ahead > p->right) &&
            (double)key < read(p, &p->kv_lengths, s->entry, 0, 0, 0, INFINITY) &&
            (double)query < read(p, &p->q_lengths, s->entry, 0, 0, 0, INFINITY) &&
            read(p, &p->masks[0], s->entry, head, query, key, 1) &&
            read(p, &p->masks[1], s->entry, head, query, key, 1) &&
-           read(p, &p->bias, s->entry, head, query, key, 0) != -INFINITY;
+           mask_keeps(p, s->entry, head, query, key) &&
+           bias_of(p, s, head, query, key, &size) != -INFINITY;
 }
 
 // What dropout multiplies a weight by.
@@ -53,11 +70,14 @@ typedef struct {
     double value, size;
 } sum;
 
-static void add(sum *s, double term, double size) { s->value += term, s->size += fabs(size); }
+static void add(sum *s, double term, double size) {
+    s->value += term;
+    s->size += fabs(size);
+}
 
 typedef struct {
     int64_t key;
-    double score, weight, survival, cap_slope;
+    double score, size, weight, survival, cap_slope;
 } visible_key;
 
 // One head of one sequence, and the row of it that is being worked on.
@@ -102,18 +122,26 @@ static void weigh_keys(workspace *w) {
         }
         double capped = p->softcap ? tanh(score.value / p->softcap) : 0;
         if (p->softcap) score.value = p->softcap * capped;
-        double bias = read(p, &p->bias, entry, w->head, w->query, key, 0);
+        double bias_size;
+        double bias = bias_of(p, &w->s, w->head, w->query, key, &bias_size);
         double alibi = -slope * fabs((double)(w->s.offset + w->query - key));
-        add(&score, bias + alibi, fabs(bias) + fabs(alibi));
-        w->keys[w->count++] = (visible_key){
-            key, score.value, 0, survival(p, entry, w->head, w->query, key), 1 - capped * capped};
-        top = fmax(top, score.value), largest = fmax(largest, score.size);
+        add(&score, bias + alibi, bias_size + fabs(alibi));
+        w->keys[w->count++] = (visible_key){key,
+                                            score.value,
+                                            score.size,
+                                            0,
+                                            survival(p, entry, w->head, w->query, key),
+                                            1 - capped * capped};
+        top = fmax(top, score.value);
     }
     double total = p->sinks.data ? exp(sink - top) : 0;
     for (visible_key *j = w->keys; j < w->keys + w->count; j++) total += exp(j->score - top);
-    for (visible_key *j = w->keys; j < w->keys + w->count; j++)
+    for (visible_key *j = w->keys; j < w->keys + w->count; j++) {
         j->weight = exp(j->score - top) / total;
-    w->lse = top + log(total), w->sink_weight = total ? exp(sink - top) / total : 0;
+        if (j->weight) largest = fmax(largest, j->size);
+    }
+    w->lse = top + log(total);
+    w->sink_weight = total ? exp(sink - top) / total : 0;
     w->error = ROUNDINGS * epsilon_of(p->arithmetic) * (4 + largest);
 }
 
@@ -161,7 +189,14 @@ static void backward_row(workspace *w, int64_t row) {
         double d_score = j->weight * d_weight.value, error = j->weight * d_weight.size * w->error;
         if (p->d_bias.data)
             expect_sum(&p->d_bias, in_row(w, &p->d_bias, row, j->key), d_score, error);
-        d_score *= j->cap_slope * p->scale, error *= p->scale;
+        for (int part = 0; part < bias_parts(p); part++) {
+            const fa_array *gradient = &p->structure->d_parts[part];
+            int64_t column = bias_column(p, part, w->s.offset + row, j->key);
+            if (gradient->data)
+                expect_sum(gradient, in_row(w, gradient, row, column), d_score, error);
+        }
+        d_score *= j->cap_slope * p->scale;
+        error *= p->scale;
         for (int64_t c = 0; c < D; c++) {
             add(&dq[c], d_score * w->k[j->key * D + c], error * w->k[j->key * D + c]);
             add(&w->dk[j->key * D + c], d_score * w->q[c], error * w->q[c]);
@@ -189,13 +224,19 @@ static void each_row(const fa_problem *p, void (*visit)(workspace *, int64_t),
                      double weight_error) {
     int64_t D = p->features, Dv = p->value_features;
     workspace w = {.p = p, .keys = NEW(visible_key, p->keys), .weight_error = weight_error};
-    w.q = NEW(double, D), w.additive = NEW(double, D), w.d_out = NEW(double, Dv);
-    w.k = NEW(double, p->keys *D), w.v = NEW(double, p->keys *Dv);
-    w.row_sums = NEW(sum, D), w.dk = NEW(sum, p->keys * D), w.dv = NEW(sum, p->keys * Dv);
+    w.q = NEW(double, D);
+    w.additive = NEW(double, D);
+    w.d_out = NEW(double, Dv);
+    w.k = NEW(double, D * p->keys);
+    w.v = NEW(double, Dv * p->keys);
+    w.row_sums = NEW(sum, D);
+    w.dk = NEW(sum, p->keys * D);
+    w.dv = NEW(sum, p->keys * Dv);
     read_rows(&w, w.additive, &p->additive, 0, 0, 1, D);
     for (int64_t unit = 0; unit < entries_of(&p->batch) * p->kv_heads; unit++) {
         int64_t group = p->heads / p->kv_heads;
-        w.s = sequence_of(p, unit / p->kv_heads), w.kv_head = unit % p->kv_heads;
+        w.s = sequence_of(p, unit / p->kv_heads);
+        w.kv_head = unit % p->kv_heads;
         read_rows(&w, w.k, &p->k, w.kv_head, w.s.first_key, w.s.keys, D);
         read_rows(&w, w.v, &p->v, w.kv_head, w.s.first_key, w.s.keys, Dv);
         for (w.head = w.kv_head * group; w.head < (w.kv_head + 1) * group; w.head++) {
@@ -205,7 +246,8 @@ static void each_row(const fa_problem *p, void (*visit)(workspace *, int64_t),
                 visit(&w, row);
             }
         }
-        flush_keys(&w, &p->dk, w.dk, D), flush_keys(&w, &p->dv, w.dv, Dv);
+        flush_keys(&w, &p->dk, w.dk, D);
+        flush_keys(&w, &p->dv, w.dv, Dv);
     }
 }
 

@@ -24,6 +24,21 @@ static void test_attention(fa_type arithmetic) {
     run_and_check(backward, &p, &p.runner);
 }
 
+// Whatever a Mask holds, both passes end, and stay within their arrays.
+static void test_damaged_mask(fa_type arithmetic) {
+    fa_problem p = random_problem(arithmetic);
+    if (!p.structure || !p.structure->entries.data) return;
+    bool differentiates = p.v.data && !p.additive.data && !p.q_lengths.data;
+    p.runner.threads = 3;
+    add_results(&p, differentiates);
+    damage_mask(&p);
+    run_once(forward, &p, FA_OK);
+    if (!differentiates) return;
+    add_gradients(&p);
+    damage_mask(&p);
+    run_once(backward, &p, FA_OK);
+}
+
 static bool at_once(void) { return true; }
 
 // Arrays that repeat one row make a problem that would take hours, in no memory.
@@ -64,6 +79,7 @@ static void *call(void *argument) {
     caller *c = argument;
     for (uint64_t seed = c->first; seed < c->end; seed += c->step) {
         RUN(test_attention, c->arithmetic, seed);
+        RUN(test_damaged_mask, c->arithmetic, seed);
         RUN(test_copy, c->arithmetic, seed);
         RUN(test_layer_pass, c->arithmetic, seed);
     }
