@@ -133,7 +133,8 @@ static bool apply_mask(const fa_sequence *s, int which, fa_row *rows, int count)
 static summary scan_line(fa_line line, int64_t keys) {
     int64_t end = fa_line_end(line, keys);
     int64_t first = fa_next_kept(line, 0, end);
-    return (summary){first, end, line.count != 1 && fa_next_hidden(line, first, end) < end};
+    bool holes = line.count < 0 ? fa_next_hidden(line, first, end) < end : line.count > 1;
+    return (summary){first, end, holes};
 }
 
 // The same for a Mask. It also gives each row its line.

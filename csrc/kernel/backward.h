@@ -34,6 +34,18 @@ static void store_dq(gradient_space *g, const matrix *dq, const ptrdiff_t *offse
                  g->dq + (ptrdiff_t)r * g->key_stride, dq->columns, 1);
 }
 
+// Whether a Mask has short runs that move with the query, as a neighbourhood's do. Each panel then
+// needs so few of the block's keys that it is worth a tile of its own.
+static bool panels_differ(const gradient_space *g, const fa_band *band) {
+    if (!band->gaps || g->row_count <= PANEL_ROWS) return false;
+    const fa_row *top = &g->rows[0];
+    const fa_row *bottom = &g->rows[g->row_count - 1];
+    int64_t limit = top->first + BACKWARD_ROWS;
+    bool moves =
+        bottom->first - top->first >= PANEL_ROWS || top->first - bottom->first >= PANEL_ROWS;
+    return moves && fa_next_hidden(top->line, top->first, limit) < limit;
+}
+
 // One block of rows against the task's keys. `next_row` starts the block to prefetch, or is
 // negative. False if cancelled.
 static bool backward_rows(gradient_space *g, int64_t first_row, int64_t next_row) {
@@ -60,17 +72,22 @@ static bool backward_rows(gradient_space *g, int64_t first_row, int64_t next_row
         load_dq(g, &dq, offsets);
     }
     tile t = {.sequence = &g->sequence,
-              .rows = g->rows,
               .band = &band,
-              .row_count = g->row_count,
+              .defers_bias = true,
               .rows_across = true,
               .stride = BACKWARD_ROWS,
               .scores = g->weights,
               .bias = g->bias,
               .spare = g->spare,
               .cap_slopes = g->cap_slopes};
-    while (advance(&path))
-        for (int64_t from = path.first; open_part(&t, &from, path.end);) backward_tile(g, &t);
+    int step = panels_differ(g, &band) ? PANEL_ROWS : BACKWARD_ROWS;
+    while (advance(&path)) {
+        for (int row = 0; row < g->row_count; row += step) {
+            t.rows = g->rows + row;
+            t.row_count = (int)fa_min(step, g->row_count - row);
+            for (int64_t from = path.first; open_part(&t, &from, path.end);) backward_tile(g, &t);
+        }
+    }
     if (p->dq.data) store_dq(g, &dq, offsets);
     return true;
 }

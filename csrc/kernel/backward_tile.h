@@ -162,13 +162,13 @@ INLINE void differentiate_keys(int count, real *scores, real *d_scores, vec max,
     }
 }
 
-OUTLINE void differentiate(const gradient_space *g, int keys) {
+OUTLINE void differentiate(const gradient_space *g, int first_row, int rows, int keys) {
     real *scores = g->weights;
     real *d_scores = g->d_scores;
-    for (int lane = 0; lane < g->row_count; lane += LANES) {
-        vec max = load(g->max + lane);
-        vec inverse = load(g->inverse_sum + lane);
-        vec delta = load(g->delta + lane);
+    for (int lane = 0; lane < rows; lane += LANES) {
+        vec max = load(g->max + first_row + lane);
+        vec inverse = load(g->inverse_sum + first_row + lane);
+        vec delta = load(g->delta + first_row + lane);
         int at = lane;
         int left = keys;
         for (; left >= CHAINS; left -= CHAINS, at += CHAINS * BACKWARD_ROWS)
@@ -197,12 +197,15 @@ OUTLINE void multiply_by_row(const product *shape, wish_list *wishes) {
     multiply_values_as(false, BACKWARD_ROWS, p, wishes);
 }
 
+// The tile has all the rows of the block, or one panel of them.
 static void backward_tile(gradient_space *g, const tile *t) {
     const fa_problem *p = g->problem;
     ptrdiff_t key = t->first_key - g->first_key;
+    int row = (int)(t->rows - g->rows);
+    int panel = row / PANEL_ROWS;
     product scores = {.a = g->keys + key * g->key_stride,
                       .a_row = g->key_stride,
-                      .b = (const char *)g->query_panels,
+                      .b = (const char *)(g->query_panels + panel * panel_size(p->features)),
                       .c = g->weights,
                       .c_row = BACKWARD_ROWS,
                       .rows = t->keys,
@@ -212,12 +215,12 @@ static void backward_tile(gradient_space *g, const tile *t) {
     adjust_scores(t);
     scores.a = g->values + key * g->value_stride;
     scores.a_row = g->value_stride;
-    scores.b = (const char *)g->d_out_panels;
+    scores.b = (const char *)(g->d_out_panels + panel * panel_size(p->value_features));
     scores.c = g->d_scores;
     scores.depth = (int)p->value_features;
     multiply_scores(&scores, &g->wishes);
     if (p->dropout) drop(t, g->d_scores);
-    differentiate(g, t->keys);
+    differentiate(g, row, t->row_count, t->keys);
     if (p->dropout) drop(t, g->weights);
     if (fa_wants_bias_gradient(p)) add_bias_gradient(g->d_bias, t, g->d_scores);
     if (late_scale(p) != 1) multiply_tile(*t, g->d_scores, late_scale(p));
@@ -239,12 +242,12 @@ static void backward_tile(gradient_space *g, const tile *t) {
                   .rows = t->keys,
                   .depth = t->row_count};
     product dq = {.a = g->d_scores,
-                  .c = g->dq,
+                  .c = g->dq + (ptrdiff_t)row * g->key_stride,
                   .c_row = g->key_stride,
                   .rows = t->row_count,
                   .depth = t->keys};
-    dv = with_blocks(dv, g->d_out, 0, g->value_stride);
-    dk = with_blocks(dk, g->scaled_queries, 0, g->key_stride);
+    dv = with_blocks(dv, g->d_out, row, g->value_stride);
+    dk = with_blocks(dk, g->scaled_queries, row, g->key_stride);
     dq = with_blocks(dq, g->scaled_keys, (int)key, g->key_stride);
     if (p->dv.data) multiply_by_key(&dv, &g->wishes);
     if (p->dk.data) multiply_by_key(&dk, &g->wishes);

@@ -1,5 +1,8 @@
 // Fills a tile's `bias`, from an array or from the parts of a structured bias, and folds in the
 // holes of array masks. All of these may overwrite the tile's `spare`.
+//
+// A filled bias has left the L1 cache by the time the scores are made. So where nothing else needs
+// a structured one, it is "late": the same code adds it straight to the scores.
 #ifndef FASTATTN_KERNEL_BIAS_H
 #define FASTATTN_KERNEL_BIAS_H
 
@@ -27,6 +30,29 @@ static void load_columns(real *to, const tile *t, const fa_array *array, int64_t
         part.keys = count;
         EACH_VECTOR(part) store(to + at, splat(shared[line]));
     }
+}
+
+// Stores one vector of the bias, or `adds` it to the scores. Only -inf hides, and it hides a NaN
+// too.
+INLINE void put_bias(bool adds, tile t, ptrdiff_t at, vec bias) {
+    if (!adds) {
+        store(t.bias + at, bias);
+        return;
+    }
+    vec sum = maximum(splat(-REAL_MAX), load(t.scores + at) + bias);
+    store(t.scores + at, WHERE(bias == splat(-INFINITY), bias, sum));
+}
+
+#define NOTHING splat((real) - 0.0)  // a term that the compiler may leave out
+
+// The same for `count` keys from `key` on, of the vector of rows at `lane`. The bias of the i-th is
+// the vector at from[i * step], plus `term`.
+INLINE void put_keys(bool adds, tile t, int key, int count, int lane, const real *from,
+                     ptrdiff_t step, vec term) {
+    ptrdiff_t at = key * t.stride + lane;
+    for (; count >= CHAINS; count -= CHAINS, from += CHAINS * step, at += CHAINS * t.stride)
+        UNROLLED(i, CHAINS) put_bias(adds, t, at + i * t.stride, term + load(from + i * step));
+    for (; count; count--, from += step, at += t.stride) put_bias(adds, t, at, term + load(from));
 }
 
 INLINE void fill_line(real *to, int count, real value) {
@@ -86,18 +112,42 @@ static void load_relative_line(real *to, const tile *t, const fa_row *row) {
                   read_one(table, entries + (bias->widths[0] - 1) * table->column));
 }
 
+// With one head, row r has at key j what row r + 1 has at key j + 1. So each key's line is a part
+// of one strip: the last row's values, stretched to serve the first row, and reversed.
+INLINE void put_diagonals(bool adds, const tile *shape) {
+    const tile t = *shape;
+    tile stretched = t;
+    stretched.keys += t.row_count - 1;
+    key_values values, strip;
+    load_relative_line(values, &stretched, &t.rows[t.row_count - 1]);
+    for (int i = 0; i < stretched.keys; i++) strip[i] = values[stretched.keys - 1 - i];
+    store(strip + stretched.keys, splat(0));
+    for (int lane = 0; lane < t.row_count; lane += LANES)
+        put_keys(adds, t, 0, t.keys, lane, strip + t.keys - 1 + lane, -1, NOTHING);
+}
+
+// Puts the whole tile, if it has rows across and needs no transpose.
+INLINE bool put_relative(bool adds, const tile *shape) {
+    const tile t = *shape;
+    const fa_problem *p = t.sequence->problem;
+    const fa_array *table = &p->structure->parts[0];
+    int64_t sole = sole_table_entry(shape);
+    if (sole < 0) {
+        if (p->heads == p->kv_heads) put_diagonals(adds, shape);
+        return p->heads == p->kv_heads;
+    }
+    const char *entries = fa_by_query(table, t.sequence) + sole * table->column;
+    row_values values;
+    for (int r = 0; r < padded(t.row_count); r++)
+        values[r] = read_one(table, entries + tile_row(t, r)->head * table->head);
+    for (int lane = 0; lane < t.row_count; lane += LANES)
+        put_keys(adds, t, 0, t.keys, lane, values + lane, 0, NOTHING);
+    return true;
+}
+
 static void load_relative(const tile *shape) {
     const tile t = *shape;
     const fa_array *table = &t.sequence->problem->structure->parts[0];
-    int64_t sole = sole_table_entry(shape);
-    if (sole >= 0) {
-        const char *entries = fa_by_query(table, t.sequence) + sole * table->column;
-        row_values values;
-        for (int r = 0; r < padded(t.row_count); r++)
-            values[r] = read_one(table, entries + tile_row(t, r)->head * table->head);
-        EACH_VECTOR(t) store(t.bias + at, of_row(t, values, line, lane));
-        return;
-    }
     if (!t.rows_across) {
         for (int r = 0; r < t.row_count; r++) {
             key_values values;
@@ -106,6 +156,7 @@ static void load_relative(const tile *shape) {
         }
         return;
     }
+    if (put_relative(false, shape)) return;
     // The rows of one head see the same entries, each a step later than the next query does. So
     // they share a strip of `spare`, loaded for the last query and stretched to serve the first.
     int64_t group = t.sequence->problem->heads / t.sequence->problem->kv_heads;
@@ -169,27 +220,22 @@ static void load_grid_row(real *to, const tile *t, const fa_row *row) {
     memcpy(to, values, sizeof(real) * (size_t)padded(t->keys));
 }
 
-// to[key][row] = terms[row] + from[key][row]
-INLINE void add_to_lines(real *to, const real *from, const real *terms, tile t, int count) {
+// The bias of a span is terms[row] + from[key][row].
+INLINE void put_span(bool adds, tile t, grid_span span, const real *from, const real *terms) {
     const real harmless = REAL_MAX * (FA_DOUBLE ? DBL_EPSILON : FLT_EPSILON) / 8;
     for (int lane = 0; lane < t.row_count; lane += LANES) {
         vec term = load(terms + lane);
-        ptrdiff_t end = count * t.stride;
-        if (any_lane((bits)(absolute(term) > splat(harmless))))
-            for (ptrdiff_t at = lane; at < end; at += t.stride)
-                store(to + at, add_terms(term, load(from + at)));
-        else
-            for (ptrdiff_t at = lane; at < end; at += t.stride)
-                store(to + at, term + load(from + at));
+        if (!any_lane((bits)(absolute(term) > splat(harmless)))) {
+            put_keys(adds, t, span.key, span.count, lane, from + lane, t.stride, term);
+            continue;
+        }
+        for (ptrdiff_t at = lane; at < span.count * t.stride; at += t.stride)
+            put_bias(adds, t, span.key * t.stride + at, add_terms(term, load(from + at)));
     }
 }
 
-static void load_grid(const tile *t) {
-    if (!t->rows_across) {
-        for (int r = 0; r < t->row_count; r++)
-            load_grid_row(t->bias + r * t->stride, t, &t->rows[r]);
-        return;
-    }
+// For a tile with rows across.
+INLINE void put_grid(bool adds, const tile *t) {
     const fa_structure *bias = t->sequence->problem->structure;
     bool repeats = bias->widths[1] <= t->keys;  // then all the columns are loaded, once
     if (repeats) load_columns(t->spare, t, &bias->parts[1], 0, (int)bias->widths[1]);
@@ -204,9 +250,36 @@ static void load_grid(const tile *t) {
             load_columns(terms, t, &bias->parts[0], first_row, count);
         }
         if (!repeats) load_columns(t->spare, t, &bias->parts[1], span.column, span.count);
-        add_to_lines(t->bias + span.key * t->stride,
-                     t->spare + (repeats ? span.column : 0) * t->stride,
-                     terms + (span.row - first_row) * t->stride, *t, span.count);
+        put_span(adds, *t, span, t->spare + (repeats ? span.column : 0) * t->stride,
+                 terms + (span.row - first_row) * t->stride);
+    }
+}
+
+static void load_grid(const tile *t) {
+    if (t->rows_across) put_grid(false, t);
+    for (int r = 0; !t->rows_across && r < t->row_count; r++)
+        load_grid_row(t->bias + r * t->stride, t, &t->rows[r]);
+}
+
+// A table that ends in -inf is a window. Its tiles are filled, so that hidden ones are skipped.
+INLINE bool may_be_late(const tile *t) {
+    const fa_problem *p = t->sequence->problem;
+    if (!t->defers_bias || fa_bias_kind_of(p) != FA_RELATIVE_BIAS)
+        return t->defers_bias && fa_bias_kind_of(p) == FA_GRID_BIAS;
+    const fa_array *table = &p->structure->parts[0];
+    int64_t place = fa_clamp(table_place(t, t->rows), 0, p->structure->widths[0] - 1);
+    const char *entries = fa_by_query(table, t->sequence) + t->rows->head * table->head;
+    return read_one(table, entries + place * table->column) != -INFINITY;
+}
+
+OUTLINE void add_late_bias(const tile *shape) {
+    FA_ASSERT(shape->rows_across && shape->keys <= MOST_TILE_KEYS);
+    if (fa_bias_kind_of(shape->sequence->problem) == FA_GRID_BIAS) {
+        put_grid(true, shape);
+    } else if (!put_relative(true, shape)) {
+        load_relative(shape);
+        const tile t = *shape;
+        EACH_VECTOR(t) put_bias(true, t, at, load(t.bias + at));
     }
 }
 

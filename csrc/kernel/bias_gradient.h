@@ -80,42 +80,81 @@ INLINE void add_to_columns(bias_target *to, int r, int64_t first, const real *va
         add_line(to->type, touch(to, r, first, count), to->column, values, count, 1);
 }
 
-// `d_scores` is shaped like the tile, with rows across. This overwrites the tile's `spare`.
-OUTLINE void add_bias_gradient(bias_sums sums[2], const tile *t, const real *d_scores) {
-    FA_ASSERT(t->rows_across && t->keys <= BACKWARD_KEYS);
-    const fa_problem *p = t->sequence->problem;
+// Adds each row's sum over `count` keys, which start at `d_scores`, to one of its columns.
+static void add_row_sums(bias_target *to, const tile *t, int64_t column, const real *d_scores,
+                         int count) {
+    row_values totals;
+    for (int lane = 0; to->data && lane < t->row_count; lane += LANES) {
+        vec sums[CHAINS] = {0};
+        const real *at = d_scores + lane;
+        int left = count;
+        for (; left >= CHAINS; left -= CHAINS, at += CHAINS * t->stride)
+            UNROLLED(i, CHAINS) sums[i] += load(at + i * t->stride);
+        for (; left; left--, at += t->stride) sums[0] += load(at);
+        store(totals + lane, (sums[0] + sums[1]) + (sums[2] + sums[3]));
+    }
+    for (int r = 0; to->data && r < t->row_count; r++)
+        add_number(to->type, touch(to, r, column, 1), totals[r]);
+}
+
+// Turns [key][row] into [row][key], in the tile's `spare`. Returns the stride.
+static ptrdiff_t turn_to_rows(const tile *t, const real *d_scores) {
     ptrdiff_t stride = padded(t->keys);
     ptrdiff_t offsets[BACKWARD_KEYS + LANES];
     for (int key = 0; key < stride; key++)
         offsets[key] = fa_min(key, t->keys - 1) * t->stride * (ptrdiff_t)sizeof(real);
     matrix by_key = {(const char *)d_scores, REAL_TYPE, 0, sizeof(real), padded(t->row_count)};
     pack_transposed(t->spare, stride, &by_key, offsets, t->keys, 1);
+    return stride;
+}
 
+static void add_grid_gradient(bias_sums sums[2], const tile *t, const real *d_scores) {
+    bias_target by_row, by_column;
+    aim_at(&by_row, &sums[0], t, 0);
+    aim_at(&by_column, &sums[1], t, 1);
+    ptrdiff_t stride = by_column.data ? turn_to_rows(t, d_scores) : 0;
+    EACH_GRID_SPAN(t) {
+        add_row_sums(&by_row, t, span.row, d_scores + span.key * t->stride, span.count);
+        for (int r = 0; by_column.data && r < t->row_count; r++)
+            add_to_columns(&by_column, r, span.column, t->spare + r * stride + span.key,
+                           span.count);
+    }
+}
+
+static void add_relative_gradient(bias_target *to, const tile *t, const real *d_scores) {
+    int64_t sole = sole_table_entry(t);
+    if (sole >= 0) {
+        add_row_sums(to, t, sole, d_scores, t->keys);
+        return;
+    }
+    ptrdiff_t stride = turn_to_rows(t, d_scores);
+    int64_t last = t->sequence->problem->structure->widths[0] - 1;
+    for (int r = 0; r < t->row_count; r++) {
+        const real *values = t->spare + r * stride;
+        table_span span = span_in_table(t, &t->rows[r]);
+        add_to_column(to, r, 0, values, span.low);
+        add_to_columns(to, r, span.place, values + span.low, span.high - span.low);
+        add_to_column(to, r, last, values + span.high, t->keys - span.high);
+    }
+}
+
+// `d_scores` is shaped like the tile, with rows across. This overwrites the tile's `spare`.
+OUTLINE void add_bias_gradient(bias_sums sums[2], const tile *t, const real *d_scores) {
+    FA_ASSERT(t->rows_across && t->keys <= BACKWARD_KEYS);
+    fa_bias_kind kind = fa_bias_kind_of(t->sequence->problem);
+    if (kind == FA_GRID_BIAS) {
+        add_grid_gradient(sums, t, d_scores);
+        return;
+    }
     bias_target to;
     aim_at(&to, &sums[0], t, 0);
-    if (fa_bias_kind_of(p) == FA_GRID_BIAS) {
-        bias_target by_column;
-        aim_at(&by_column, &sums[1], t, 1);
-        EACH_GRID_SPAN(t) {
-            for (int r = 0; r < t->row_count; r++) {
-                const real *values = t->spare + r * stride + span.key;
-                add_to_column(&to, r, span.row, values, span.count);
-                add_to_columns(&by_column, r, span.column, values, span.count);
-            }
-        }
-    } else if (fa_bias_kind_of(p) == FA_RELATIVE_BIAS) {
-        int64_t last = p->structure->widths[0] - 1;
-        for (int r = 0; r < t->row_count; r++) {
-            const real *values = t->spare + r * stride;
-            table_span span = span_in_table(t, &t->rows[r]);
-            add_to_column(&to, r, 0, values, span.low);
-            add_to_columns(&to, r, span.place, values + span.low, span.high - span.low);
-            add_to_column(&to, r, last, values + span.high, t->keys - span.high);
-        }
-    } else {
-        for (int r = 0; r < t->row_count; r++)
-            add_to_columns(&to, r, t->first_key, t->spare + r * stride, t->keys);
+    if (kind == FA_RELATIVE_BIAS) {
+        add_relative_gradient(&to, t, d_scores);
+        return;
     }
+    ptrdiff_t stride = turn_to_rows(t, d_scores);
+    for (int r = 0; r < t->row_count; r++)
+        add_to_columns(&to, r, t->first_key, t->spare + r * stride, t->keys);
 }
 
 // Adds a task's sums to the gradient, and clears them.

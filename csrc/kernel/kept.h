@@ -4,15 +4,28 @@
 
 #include "bias.h"
 
-// Bit i is key first + i. A spare word lets any 64 bits be read at once.
-typedef uint64_t key_bitmap[MOST_TILE_KEYS / 64 + 1];
+// Lines that differ only by a shift, as a neighbourhood's do, share a bitmap. It starts a word
+// early, so that the later rows can read it up to that many keys back.
+//
+//               first - 64   first              end
+//   bitmap      |     ....##|#....####.......   |  spare word, so that any 64 bits can be read
+//   row 0                   ^ its place, 64
+//   row 1, shifted by 1    ^ 63
+enum { MOST_SLIDE = 64 };
+typedef uint64_t key_bitmap[(MOST_SLIDE + MOST_TILE_KEYS) / 64 + 1];
 
 typedef struct {
     int64_t first, end;
-    key_bitmap by_any, by_all;
-    const uint64_t *by_row[MOST_TILE_ROWS];  // rows with the same line share a bitmap
+    key_bitmap by_any, by_all;  // bit i is key first + i; those past the end mean nothing
+    const uint64_t *by_row[MOST_TILE_ROWS];
+    int places[MOST_TILE_ROWS];  // the bit of key `first`
     key_bitmap bitmaps[MOST_TILE_ROWS];
 } kept_keys;
+
+INLINE uint64_t bits_from(const uint64_t *bitmap, int64_t place) {
+    const uint64_t *word = bitmap + (place >> 6);
+    return word[0] >> (place & 63) | word[1] << 1 << (63 - (place & 63));
+}
 
 static void find_kept(kept_keys *kept, const tile *t, int64_t first, int64_t end) {
     FA_ASSERT(first < end && end - first <= MOST_TILE_KEYS);
@@ -23,25 +36,30 @@ static void find_kept(kept_keys *kept, const tile *t, int64_t first, int64_t end
         kept->by_any[word] = 0;
         kept->by_all[word] = UINT64_MAX;
     }
+    fa_line model = {0};
+    uint64_t *bitmap = NULL;
     for (int r = 0; r < t->row_count; r++) {
-        if (r && fa_same_line(t->rows[r].line, t->rows[r - 1].line)) {
-            kept->by_row[r] = kept->by_row[r - 1];
-            continue;
+        fa_line line = t->rows[r].line;
+        int64_t slide = (int64_t)line.shift - model.shift;
+        bool shares = r && line.words == model.words && line.count == model.count && slide >= 0 &&
+                      slide <= MOST_SLIDE;
+        if (!shares) {
+            model = line;
+            slide = 0;
+            bitmap = kept->bitmaps[r];
+            fa_line_bits(bitmap, line, first - MOST_SLIDE, end);
+            bitmap[MOST_SLIDE / 64 + words] = 0;
         }
-        uint64_t *bitmap = kept->bitmaps[r];
-        fa_line_bits(bitmap, t->rows[r].line, first, end);
-        bitmap[words] = 0;
+        int place = MOST_SLIDE - (int)slide;
         kept->by_row[r] = bitmap;
+        kept->places[r] = place;
+        if (shares && place == kept->places[r - 1]) continue;
         for (int word = 0; word < words; word++) {
-            kept->by_any[word] |= bitmap[word];
-            kept->by_all[word] &= bitmap[word];
+            uint64_t found = bits_from(bitmap, place + 64 * word);
+            kept->by_any[word] |= found;
+            kept->by_all[word] &= found;
         }
     }
-}
-
-INLINE uint64_t bits_from(const uint64_t *bitmap, int64_t place) {
-    const uint64_t *word = bitmap + (place >> 6);
-    return word[0] >> (place & 63) | word[1] << 1 << (63 - (place & 63));
 }
 
 // The first key from `key` on whose bit is `wanted`, or the end.
@@ -71,8 +89,9 @@ static void fold_kept(tile *result, const kept_keys *kept) {
     for (int first = 0; first < t.keys; first += STEP) {
         int count = (int)fa_min(STEP, t.keys - first);
         real_bits words[MOST_TILE_ROWS];
+        int64_t skipped = t.first_key - kept->first + first;
         for (int r = 0; r < t.row_count; r++)
-            words[r] = (uint32_t)bits_from(kept->by_row[r], t.first_key - kept->first + first);
+            words[r] = (uint32_t)bits_from(kept->by_row[r], kept->places[r] + skipped);
         for (int r = t.row_count; r < padded(t.row_count); r++) words[r] = words[r - 1];
 
         for (int lane = 0; t.rows_across && lane < t.row_count; lane += LANES) {

@@ -136,6 +136,7 @@ static void attend_many(workspace *w, state s, int64_t first, int64_t end) {
             tile t = tile_of(w, row, (int)fa_min(PANEL_ROWS, w->row_count - row), &w->bands[panel]);
             t.rows_across = true;
             t.stride = PANEL_ROWS;
+            t.defers_bias = !rounds(w);
             for (int64_t from = key; open_part(&t, &from, stop);) {
                 if (!o.keys.data) load_tokens(&o, w, key, (int)(stop - key));
                 if (t.biased && w->problem->bias.data) wish_for_bias(w, row + PANEL_ROWS, key, end);

@@ -3,7 +3,7 @@
 #ifndef FASTATTN_KERNEL_SCORES_H
 #define FASTATTN_KERNEL_SCORES_H
 
-#include "tile.h"
+#include "bias.h"
 
 // The scale is applied to the queries. One that `real` cannot hold is applied as two equal factors,
 // the second of them to the scores.
@@ -79,13 +79,8 @@ INLINE void add_alibi(tile t, const fa_array *array) {
     }
 }
 
-// Only -inf hides, and it hides a NaN too.
 INLINE void add_bias(tile t) {
-    EACH_VECTOR(t) {
-        vec bias = load(t.bias + at);
-        vec sum = maximum(splat(-REAL_MAX), load(t.scores + at) + bias);
-        store(t.scores + at, WHERE(bias == splat(-INFINITY), bias, sum));
-    }
+    EACH_VECTOR(t) put_bias(true, t, at, load(t.bias + at));
 }
 
 // Hides the keys outside each row's band, and any lanes past the tile's last key.
@@ -116,6 +111,10 @@ INLINE void adjust_scores_as(bool rows_across, tile t) {
     if (p->softcap) cap_scores(t, p->softcap);
     if (p->slopes.data) add_alibi(t, &p->slopes);
     if (t.biased) add_bias(t);
+    if (rows_across && t.bias_is_late) {
+        tile copy = t;  // so that `t` itself can stay in registers
+        add_late_bias(&copy);
+    }
     int64_t first = t.first_key;
     int64_t end = first + t.keys;
     int64_t common_first = fa_clamp(t.band->common_first, first, end);

@@ -1,11 +1,10 @@
 // A walk owns which tiles some rows visit. Every kernel and both prefetchers follow it.
 //
-//   keys      0         128       256       384       512
-//   panel 0      ######..##                    ####
-//   panel 1        ######                        #####...###
-//   walk         |------|                    |---------|---|     advance: tiles that any panel
-//   needs panel 0      |--------|                    |--|              open_tile: what one panel
-//   needs
+//   keys        0         128       256       384
+//   panel 0       ####..##             ####
+//   panel 1         ######               #####...###
+//   advance     |---------|         |---------|----|     the tiles that any panel needs
+//   open_tile     |------|             |--|              what panel 0 needs of them
 //
 // What a panel computes depends on its own rows alone, and not on the panels that walk with it.
 #ifndef FASTATTN_KERNEL_WALK_H
@@ -95,6 +94,7 @@ INLINE void place_tile(tile *t, int64_t first, int64_t end) {
     t->first_key = first & -2;
     t->keys = (int)(end - t->first_key);
     t->biased = false;
+    t->bias_is_late = false;
     t->has_holes = false;
 }
 
@@ -120,6 +120,10 @@ static bool prepare_tile(tile *t, const kept_keys *kept) {
         t->has_holes = true;
         if (!drop_faint_keys(t)) return false;
     }
+    bool folds_kept =
+        kept && next_bit(kept, kept->by_all, t->first_key, false) < t->first_key + t->keys;
+    t->bias_is_late = !(folds_kept || band->holes[0] || band->holes[1]) && may_be_late(t);
+    if (t->bias_is_late) return true;
     if (!clear || !band->zero_bias) load_bias(t);
     for (int which = 0; which < 2; which++) {
         if (!band->holes[which]) continue;
@@ -127,7 +131,7 @@ static bool prepare_tile(tile *t, const kept_keys *kept) {
         t->has_holes = true;
     }
     bool may_be_empty = t->biased;
-    if (kept && next_bit(kept, kept->by_all, t->first_key, false) < t->first_key + t->keys) {
+    if (folds_kept) {
         fold_kept(t, kept);
         t->has_holes = true;
     }
@@ -175,7 +179,7 @@ INLINE bool open_part(tile *t, int64_t *from, int64_t end) {
 }
 
 // Whether every row of an open tile is known to see every one of its keys. A bias may still hold
-// -inf: `biased` tells whether there is one.
+// -inf: `biased` and `bias_is_late` tell whether there is one.
 INLINE bool tile_is_whole(const tile *t) {
     const fa_band *band = t->band;
     return !t->has_holes && band->common_first <= t->first_key &&
