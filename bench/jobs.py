@@ -51,6 +51,7 @@ def steps(length: int, batch: int) -> Calls:
     settings = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
     first = _first_step(length)
     text = first.sequences.repeat(batch, 1)
+    settings["attention_mask"] = text.new_ones(text.shape)
     theirs = transformers.DynamicCache(config=pretrained.load("smollm2", None).config)
     caches = {"fastattn": copy.deepcopy(first.cache), "sdpa": theirs}
     for number, layer in enumerate(first.cache.layers):

@@ -27,10 +27,13 @@ def start(threads: int) -> dict[str, str]:
     """Register fastattn, set PyTorch's threads, and return the libraries' versions."""
     command.require("torch", "transformers")
     import torch
+    import transformers
 
     import fastattn.transformers
 
     fastattn.transformers.register()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     torch.set_num_threads(threads)
     return {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
 

@@ -19,6 +19,7 @@ from ._documents import find_documents, is_tower
 from ._keywords import HARMLESS, callers_bounds, check_unknown
 from ._lazy import Deferred, LazyMask
 from ._names import descends_from_library
+from ._quick import attend_quickly
 from ._stored import attend_in_place
 from ._weights import attention_with_weights, dense_bias
 
@@ -83,11 +84,11 @@ def attention(
             )
         return attend_to_batch(module, query, key, value, options, kwargs), None
 
-    if query.shape[-2] > 1:
+    if type(attention_mask) is not LazyMask and query.shape[-2] > 1:
         if attention_mask is None and _is_causal(module, is_causal):
             # The first query is at position 0, since a static cache is longer than its contents.
             options.update(causal=True, q_offset=0)
-        if not has_bounds and not isinstance(attention_mask, LazyMask):
+        if not has_bounds:
             kwargs = _dropped_bounds(module)
             has_bounds = bool(kwargs)
     if has_bounds and not _holds_bounds(attention_mask, kwargs.get("cu_seq_lens_q")):
@@ -115,6 +116,8 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, row_sinks: Tensor | None, options: Options
 ) -> Tensor:
     _add_mask(options, mask, q, k)
+    if row_sinks is None and (out := attend_quickly(q, k, v, options)) is not None:
+        return out
     if isinstance(k, Deferred) or isinstance(v, Deferred):
         if row_sinks is None and (out := attend_in_place(q, k, v, options)) is not None:
             return out.transpose(1, 2).contiguous()
@@ -188,6 +191,8 @@ def _add_mask(options: Options, mask: Tensor | None, query: Tensor, key: Tensor)
 def _dropped_bounds(module: torch.nn.Module) -> dict[str, Any]:
     """Return the caller's bounds, in a model that neither passes them on nor has a mask of ours."""
     keywords = {} if is_dynamo_compiling() else callers_bounds()
+    if not keywords:
+        return keywords
     is_packed = any(len(keywords[name]) > 2 for name in _BOUNDS if keywords.get(name) is not None)
     # A checkpoint would repeat this call when the caller is gone.
     if is_packed and module.training and not is_tower(getattr(module, "config", None)):

@@ -50,22 +50,20 @@ class _Buffer:
 
     def start_of(self, held: Tensor) -> int | None:
         """Return where `held` starts, if it is a run of this buffer's tokens."""
-        if held.stride() != self._strides or not self.suits(held):
+        if held.stride() != self._strides:
             return None
+        B, H, count, D = held.shape
         start, rest = divmod(held.data_ptr() - self.tensor.data_ptr(), self._token_bytes)
-        return start if rest == 0 and 0 <= start <= self.used - held.shape[2] else None
-
-    def suits(self, x: Tensor) -> bool:
-        B, H, _, D = x.shape
-        return (B, H, D, x.dtype) == self._form
+        is_run = rest == 0 and 0 <= start <= self.used - count
+        return start if is_run and (B, H, D, held.dtype) == self._form else None
 
     def extend(self, held: Tensor, new: Tensor) -> Tensor | None:
         """Return `held` followed by `new`, or None if that takes another buffer."""
-        start = self.start_of(held)
-        if start is None:
+        (B, H, count, D), start = new.shape, self.start_of(held)
+        if start is None or (B, H, D, new.dtype) != self._form:
             return None
         end = start + held.shape[2]
-        after = end + new.shape[2]
+        after = end + count
         if after > self.capacity or (start and start > 2 * _spare(after - start)):
             return None  # it is full, or mostly holds tokens that slid out
         if end < self.used:
@@ -73,11 +71,13 @@ class _Buffer:
                 return None  # someone may still be looking at the cropped tokens
             self._equal_until = None
         self.write(end, new)
-        return self.tensor.narrow(2, start, after - start)
+        # `narrow` would take three trips through the dispatcher, in every layer of every step.
+        return self.tensor.as_strided((B, H, after - start, D), self._strides, start * D)
 
     def write(self, at: int, new: Tensor) -> None:
-        self.used = at + new.shape[2]
-        self._alias.narrow(2, at, new.shape[2]).copy_(new)
+        shape = new.shape
+        self.used = at + shape[2]
+        self._alias.as_strided(shape, self._strides, at * shape[3]).copy_(new)
 
     def reorder(self, start: int, end: int, order: Tensor) -> bool:
         """Gather sequences in place, unless a view of them lives. Return whether that was done.
@@ -188,7 +188,7 @@ def _joined(buffer: _Buffer | None, held: Tensor, new: Tensor) -> tuple[_Buffer 
     """Return ``torch.cat([held, new], dim=-2)``, and the buffer in which it lies, if any."""
     if not _are_plain(held, new) or new.ndim != 4:
         return None, torch.cat([held, new], dim=-2)
-    if buffer is not None and buffer.suits(new) and (both := buffer.extend(held, new)) is not None:
+    if buffer is not None and (both := buffer.extend(held, new)) is not None:
         return buffer, both
     if held.shape == (0,) and held.dtype == new.dtype:
         held = new[:, :, :0]

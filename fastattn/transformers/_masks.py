@@ -19,8 +19,8 @@ from ._rules import Request, Rule, band_of, mask_of, mask_of_runs
 #: By configuration class: whether its models declare that they can read the masks of "sdpa".
 SUPPORTS_SDPA: dict[type, bool] = {}
 _CPU = torch.device("cpu")
-# Up to this many queries, a dense mask is quicker to make than its structure, and no larger than K.
-_FEW_QUERIES = 32
+#: Up to this many queries, a dense mask or bias is quicker than its structure, and smaller than K.
+FEW_QUERIES = 32
 
 
 def create_mask(
@@ -49,7 +49,7 @@ def create_mask(
     if not is_usual or torch.compiler.is_compiling():
         if skip_full and attention_mask is None and not torch.compiler.is_exporting():
             return None
-        if is_usual and _is_compiled_to_run() and q_length > _FEW_QUERIES:
+        if is_usual and _is_compiled_to_run() and q_length > FEW_QUERIES:
             return mask_in_graph(
                 request, attention_mask, use_vmap, torch.bool if as_sdpa else dtype
             )
@@ -102,7 +102,7 @@ def _options(
 
     options = band_of(rule)
     if options is None:
-        if L <= _FEW_QUERIES and documents is None:
+        if L <= FEW_QUERIES and documents is None:
             options = {"mask": request.dense_rows(0, L, use_vmap).clone()}
         else:
             origins = None if documents is None else documents[0] + first_key

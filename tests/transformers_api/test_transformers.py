@@ -3,6 +3,7 @@
 import copy
 import doctest
 import itertools
+from unittest import mock
 
 import pytest
 
@@ -11,7 +12,7 @@ transformers = pytest.importorskip("transformers")
 
 from model_support import use_checkpoints  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
-from torch_support import kernel_calls, randn, served_class, small_model  # noqa: E402
+from torch_support import kernel_calls, randn, served_class, small_model, through_the_dispatcher  # noqa: E402
 from transformers import PreTrainedModel, masking_utils  # noqa: E402
 from transformers.utils import output_capturing  # noqa: E402
 
@@ -116,6 +117,18 @@ def test_the_kernel_gets_structure():
     assert all(call["causal"] and {"key_mask", "sinks"} <= call.keys() for call in calls)
 
 
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma2", "t5"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_the_short_path_gives_the_same_bits(name, dtype):
+    model = small_model(name).to(dtype)
+    inputs = {"decoder_input_ids": TOKENS} if name == "t5" else {}
+    with mock.patch("fastattn.transformers._attention.attend", side_effect=AssertionError):
+        given = model(TOKENS, RIGHT_PADDED, **inputs).logits
+    with through_the_dispatcher():
+        assert torch.equal(given, model(TOKENS, RIGHT_PADDED, **inputs).logits)
+
+
 @pytest.mark.parametrize("name", ["mistral", "gpt2"])
 @pytest.mark.parametrize("how", ["own mask", "is_causal"])
 @torch.no_grad()
@@ -197,6 +210,7 @@ def test_compiled_model():
     assert_close(logits, model(TOKENS, RIGHT_PADDED).logits, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_compiled_generation_with_a_static_cache():
     torch.compiler.reset()
     model, graphs = small_model("mistral", sliding_window=None), []

@@ -9,7 +9,7 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from model_support import Largest, use_checkpoints  # noqa: E402
+from model_support import CACHE, Largest, use_checkpoints  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from transformers.models.mpnet import modeling_mpnet  # noqa: E402
 from transformers.models.sam import modeling_sam  # noqa: E402
@@ -124,7 +124,7 @@ def test_t5_trains_its_bias_through_checkpoints(reentrant):
     ids=["greedy", "beams", "static cache", "no cache"],
 )
 def test_t5_generates(settings):
-    settings = settings | {"max_new_tokens": 9, "decoder_input_ids": IDS[:, :3]}
+    settings = settings | {"max_new_tokens": 4, "decoder_input_ids": IDS[:, :40]}
     got, want = (
         build("T5ForConditionalGeneration", implementation, T5).generate(
             **TEXT, **settings, return_dict_in_generate=True, output_logits=True
@@ -225,3 +225,11 @@ def test_a_t5_that_would_not_reach_us_is_refused():
         transformers.T5Model._from_config(
             transformers.T5Config(**T5), attn_implementation="fastattn"
         )
+
+
+@torch.no_grad()
+def test_t5_continues_a_long_target():
+    ours, eager = (build("T5Model", name) for name in ("fastattn", "eager"))
+    cache = ours(**TEXT, decoder_input_ids=IDS[:, :20])[CACHE]
+    got = ours(**TEXT, decoder_input_ids=IDS[:, 20:], **{CACHE: cache})[0]
+    close(got, eager(**TEXT, decoder_input_ids=IDS)[0][:, 20:])

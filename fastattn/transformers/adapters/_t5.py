@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ... import RelativeBias
 from .._attention import NO_BIAS
+from .._masks import FEW_QUERIES
 from .._wrapping import wrap
 from ._fitting import failing_clearly, is_ours, prove
 
@@ -43,7 +44,7 @@ def _forward(original: Callable[..., Any], layer: Any, x: Tensor, *args: Any, **
     if table is None and not layer.has_relative_attention_bias:
         out, _, *rest = original(layer, x, position_bias=NO_BIAS, **kwargs)
         return out, None, *rest
-    if table is None and _has_own_bias(layer):
+    if table is None and x.shape[1] > FEW_QUERIES and _has_own_bias(layer):
         # The bias of one query that has the greatest distance on both sides is the whole table.
         n = layer.relative_attention_max_distance
         table = layer.compute_bias(1, 2 * n + 1, device=x.device, past_seen_tokens=n)[None]
