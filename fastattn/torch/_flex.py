@@ -15,6 +15,7 @@ from .._mask import Mask
 from .._mask_builders import as_size, as_sizes
 from . import _flex_blocks
 from ._arguments import convert, flag
+from ._bypass import outside_graphs
 from ._dispatch import attend, autocast
 from ._flex_rules import Mod
 from ._flex_scores import attend_by_blocks
@@ -136,9 +137,9 @@ def _may_break_graph() -> bool:
     return not (tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
 
 
-# These two are `torch.compiler.assume_constant_result` and `disable`, which import the compiler.
+# This is `torch.compiler.assume_constant_result`, which imports the compiler.
 _may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
-_attend_outside_graph = torch._disable_dynamo(_attend)
+_attend_outside_graph = outside_graphs(_attend)
 
 
 def _check_inputs(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
@@ -278,4 +279,4 @@ def _create(
     return mask
 
 
-_create_outside_graph = torch._disable_dynamo(_create)
+_create_outside_graph = outside_graphs(_create)

@@ -18,7 +18,7 @@ from torch.nn.attention.flex_attention import BlockMask, noop_mask
 
 from .._mask import Mask
 from .._mask_lines import PIECE_PAIRS, WORD_BITS, Bools, Integers, Runs, Writer, pieces, ranges
-from ._flex_captured import Captured
+from ._flex_captured import Captured, Contents
 from ._flex_rules import Mod, axes_read, kept_pairs
 
 _ATTRIBUTE = "_fastattn"  # of a BlockMask: its last conversion
@@ -180,7 +180,8 @@ class _Conversion:
     def __init__(self, given: BlockMask, sizes: Sizes, last: _Conversion | None) -> None:
         self._sizes, self._parts = sizes, _parts_of(given)
         mask_mod, block, *tensors = self._parts
-        self._blocks, self._captured = Captured(tensors), Captured(mask_mod)
+        self._lists = [Contents(x) for x in tensors if x is not None]
+        self._captured = Captured(mask_mod, lambda: axes_read(mask_mod))
         rows, columns = _grid(sizes, block)
         partial, full = (_Lists.read(*tensors[i : i + 2], sizes, rows) for i in (0, 2))
         self._reads = reads = (False, False) if mask_mod is noop_mask else axes_read(mask_mod)
@@ -206,7 +207,7 @@ class _Conversion:
     def _has_blocks_of(self, given: BlockMask, sizes: Sizes) -> bool:
         pairs = zip(self._parts, _parts_of(given), strict=True)
         is_same = all(a is b for a, b in pairs) and sizes[2:] == self._sizes[2:]
-        return is_same and self._blocks.is_unchanged()
+        return is_same and all(x.are_unchanged() for x in self._lists)
 
     def _leaves_stale(self, given: BlockMask, sizes: Sizes) -> bool:
         has_moved = self._is_stale or not self._captured.is_unchanged()

@@ -1,25 +1,30 @@
-"""What a function reads besides its arguments, found without calling it.
+"""What a function reads besides its arguments, so that a change shows without calling it again.
 
-The search follows closures, defaults, containers, and those globals and attributes whose names
-appear in the code that it has reached.
+One call shows its tensors. A search finds the places where it gets those and other objects: it
+follows closures, defaults, containers, and the globals and attributes that the code names.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 # A copy shows the writes that a version counter misses, through `.data` or NumPy. Larger tensors
 # would cost a call too much to compare.
 _MOST_COPIED_BYTES = 4 << 20
 _LIBRARIES = ("torch", "numpy", "math", "builtins")  # whose globals and classes are not searched
+_CALLS = {"__call__", "forward"}  # which no caller names, and which count only if they ran
 _NUMBERS = (bool, int, float, str)
 _ABSENT = object()
 
@@ -69,7 +74,7 @@ def _same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and type(a) in _NUMBERS and a == b)
 
 
-class _Contents:
+class Contents:
     """Tells whether an array has been written."""
 
     def __init__(self, array: Any) -> None:
@@ -116,16 +121,45 @@ def _is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
-class Captured:
-    """The state that some objects can read, as it is now."""
+class _Recorder(TorchFunctionMode):
+    """Notes the tensors that PyTorch is given, and the code that is running then."""
 
-    def __init__(self, *roots: object) -> None:
+    def __init__(self) -> None:
+        self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.code: set[CodeType] = set()
+        self._outermost = inspect.currentframe().f_back  # type: ignore[union-attr]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for x in tree_leaves((args, kwargs)):
+            if isinstance(x, Tensor) and not torch._C._functorch.is_batchedtensor(x):
+                self.tensors[id(x)] = x
+        frame = inspect.currentframe()
+        while frame is not None and frame is not self._outermost:
+            self.code.add(frame.f_code)
+            frame = frame.f_back
+        return func(*args, **(kwargs or {}))
+
+
+def _record(probe: Callable[[], object]) -> tuple[list[Tensor], set[CodeType]]:
+    """The tensors that outlive the call are those that it did not make."""
+    recorder = _Recorder()
+    with torch.no_grad(), recorder:
+        probe()
+    del recorder._outermost
+    return list(recorder.tensors.values()), recorder.code
+
+
+class Captured:
+    """The state that a function reads, as it is now. `probe` calls it once."""
+
+    def __init__(self, function: object, probe: Callable[[], object]) -> None:
+        tensors, self._code = _record(probe)
         self._slots: dict[tuple[int, str | None], tuple[_Slot, tuple[Any, ...]]] = {}
-        self._arrays: list[_Contents] = []
-        self._names = {"__call__", "forward"}
+        self._arrays = [Contents(x) for x in tensors]
+        self._names: set[str] = set()
         self._namespaces: list[Any] = []
         seen: dict[int, object] = {}
-        waiting = list(roots)
+        waiting = [function]
         while waiting:
             while waiting:
                 x = waiting.pop()
@@ -136,6 +170,9 @@ class Captured:
             for space in self._namespaces:
                 for name in space.keys() & self._names:
                     waiting += self._watch(space, name)
+                for name in space.keys() & _CALLS:
+                    if getattr(space[name], "__code__", None) in self._code:
+                        waiting += self._watch(space, name)
 
     def _watch(self, holder: Any, name: str | None = None) -> tuple[Any, ...]:
         if (id(holder), name) in self._slots:
@@ -145,8 +182,10 @@ class Captured:
         return values
 
     def _parts(self, x: Any) -> Iterator[Any]:
-        if isinstance(x, Tensor | np.ndarray):
-            self._arrays.append(_Contents(x))
+        if isinstance(x, Tensor):
+            return
+        if isinstance(x, np.ndarray):
+            self._arrays.append(Contents(x))
         elif isinstance(x, list | dict | CellType):
             yield from self._watch(x)
         elif isinstance(x, tuple | frozenset):

@@ -19,7 +19,7 @@ class _Gathering(TorchFunctionMode):
         if func is not Tensor.__getitem__:
             return func(*args, **(kwargs or {}))
         table, index = args
-        items = index if isinstance(index, tuple | list) else (index,)
+        items = index if isinstance(index, (tuple, list)) else (index,)
         if all(isinstance(x, Tensor) or type(x) is int for x in items):
             return torch.ops.aten.index(table, [torch.as_tensor(x, device="cpu") for x in items])
         return func(table, index)

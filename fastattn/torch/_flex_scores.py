@@ -92,6 +92,11 @@ def _block(
     return *results, seen.amax(-1) if S else seen.new_full((B, H, L), -torch.inf)
 
 
+def _probe(score_mod: Mod, dtype: torch.dtype) -> None:
+    zero = torch.zeros((1, 1, 1), dtype=torch.int64, device="cpu")
+    modified_scores(score_mod, zero.to(dtype), zero[0, 0], zero[0, 0], zero[0], zero[0])
+
+
 def _steps(B: int, Hkv: int, group: int, L: int, S: int) -> tuple[int, int, int]:
     """Return how many batch entries, KV heads and queries a block has."""
     budget = _TRACED_BLOCK_SCORES if torch.compiler.is_compiling() else _BLOCK_SCORES
@@ -121,8 +126,8 @@ def attend_by_blocks(
     captured = None
     if torch.is_grad_enabled():
         run = functools.partial(checkpoint, _block, use_reentrant=False)
-        if not torch.compiler.is_compiling():
-            captured = Captured(score_mod)
+        if score_mod is not None and B * H * L * S and not torch.compiler.is_compiling():
+            captured = Captured(score_mod, lambda: _probe(score_mod, q.dtype))
             contexts = lambda: (contextlib.nullcontext(), captured.restored("score_mod"))  # noqa: E731
             run = functools.partial(run, context_fn=contexts)
 

@@ -18,9 +18,16 @@ from torch import Tensor
 
 from .._biases import GridBias, RelativeBias
 from .._mask import Mask
+from ._bypass import outside_graphs
 
 #: The options in the table above that the extension does not know.
 NAMES = frozenset(("mask_rows", "mask_starts", "relative", "by_column"))
+
+# The compiler cannot trace the NumPy code that builds a Mask, and would fail within it.
+for _name in ("from_runs", "from_blocks", "from_rule", "from_dense", "documents", "neighborhood"):
+    setattr(Mask, _name, staticmethod(outside_graphs(getattr(Mask, _name))))
+for _name in ("_combine", "__invert__", "to_dense"):
+    setattr(Mask, _name, outside_graphs(getattr(Mask, _name)))
 
 
 def take_apart(given: dict[str, Any]) -> dict[str, Any]:

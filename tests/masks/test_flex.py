@@ -169,6 +169,35 @@ def test_a_block_mask_is_converted_again_only_after_a_change(change, inference):
         assert_close(flex(*leaves, block_mask=mask), definition(*leaves, pairs(mask.mask_mod)))
 
 
+def test_what_a_rule_does_not_read_may_change():
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift, self.steps, self.last, self.calls = (
+                torch.tensor(3),
+                torch.tensor(0),
+                None,
+                [],
+            )
+            self.mask = create_block_mask(self.rule, None, None, L, S)
+
+        def rule(self, b, h, i, j):
+            self.calls.append(j)
+            return j <= i + self.shift
+
+        def forward(self, q, k, v):
+            self.last = flex(q, k, v, lambda score, b, h, i, j: score * self.shift, self.mask)
+            self.steps += 1
+            return self.last
+
+    layer, leaves = Layer(), inputs()
+    layer(*leaves)
+    layer.calls.clear()
+    want = definition(*leaves, torch.ones(L, S).tril(3).bool(), lambda scores: scores * 3)
+    assert_agree(layer(*leaves), want, leaves)
+    assert not layer.calls
+
+
 def test_lists_that_say_more_than_the_rule_outlive_its_changes():
     limit = torch.tensor(S)
     lists = torch.ones(1, 1, 1).int(), torch.zeros(1, 1, 1, 1).int()

@@ -73,3 +73,15 @@ def test_a_mask_made_or_first_used_in_inference_mode_trains():
         attention(*inputs, mask=mask)
     got, want = attention(*inputs, mask=mask), attention(*inputs, causal=True)
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), inputs) for x in (got, want)))
+
+
+def test_a_mask_may_be_built_inside_a_compiled_function():
+    def attend(ids, q, k, v):
+        return attention(
+            q, k, v, mask=~Mask.documents(ids[:L] // 7, ids // 7) | Mask.documents(ids[:L], ids)
+        )
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, backend="eager")
+    for ids in torch.arange(S), torch.arange(S) % 17:
+        torch.testing.assert_close(compiled(ids, *leaves()), attend(ids, *leaves()))
