@@ -107,6 +107,8 @@ def outside_graphs(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(function)
     def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
-        return (disabled if is_dynamo_compiling() else function)(*arguments, **keywords)
+        # The compiler skips a frame without tensors, as this may be, and still traces the next.
+        may_trace = is_dynamo_compiling() or "torch._dynamo" in sys.modules
+        return (disabled if may_trace else function)(*arguments, **keywords)
 
     return call

@@ -86,10 +86,8 @@ def flex_attention(
     sizes = query.shape[0], query.shape[1], query.shape[2], key.shape[2]
     _check_mask(block_mask, sizes)
 
-    run = _attend
     needs_python = score_mod is not None or with_max or isinstance(block_mask, BlockMask)
-    if needs_python and torch.compiler.is_dynamo_compiling() and _may_break_graph():
-        run = _attend_outside_graph
+    run = _attend_outside_graph if needs_python and not _must_trace() else _attend
     options = convert({"scale": scale})
     out, lse, largest = run(query, key, value, score_mod, block_mask, options, with_lse, with_max)
     if return_aux is not None:
@@ -127,6 +125,12 @@ def _attend(
     if tokens_first:
         out = out.transpose(1, 2).contiguous().transpose(1, 2)
     return out, lse, largest[0] if with_max else None
+
+
+def _must_trace() -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return not _may_break_graph()
+    return torch.compiler.is_exporting()
 
 
 def _may_break_graph() -> bool:
@@ -254,13 +258,12 @@ def create_block_mask(
 
     device = torch.device("cpu" if device is None else device)
     arguments = mask_mod, B, H, Q_LEN, KV_LEN
-    if device.type == "cpu" and not torch.compiler.is_compiling():
+    if device.type == "cpu" and not _must_trace():
         return _create(*arguments, BLOCK_SIZE, later)
-    if device.type == "cpu" and torch.compiler.is_dynamo_compiling() and _may_break_graph():
-        return _create_outside_graph(*arguments, BLOCK_SIZE, later)
     return theirs.create_block_mask(*arguments, device, BLOCK_SIZE, **later)
 
 
+@outside_graphs
 def _create(
     mask_mod: Mod, B: Any, H: Any, L: Any, S: Any, block_size: Any, later: dict[str, Any]
 ) -> BlockMask:
@@ -277,6 +280,3 @@ def _create(
         mask.dq_write_order, mask.dq_write_order_full = orders
         mask.dq_kv_order_spt = later["dq_kv_order"]
     return mask
-
-
-_create_outside_graph = outside_graphs(_create)
