@@ -18,6 +18,7 @@ import numpy as np
 
 import fastattn
 
+from . import targets
 from .lib import command
 
 SMOLLM2 = "AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M"
@@ -32,7 +33,7 @@ ROWS = {
 }
 PRECISIONS, CACHES, STEPS = ("high", "low"), ("int8", "int4"), 128
 
-MOST_ERROR = {"high": 2e-3, "low": 4e-2, "int8": 1.2e-2, "int4": 0.18}
+MOST_ERROR = targets.PRECISION_CEILINGS | {"int8": 1.2e-2, "int4": 0.18}
 MOST_KL = {"high": 2e-5, "int8": 1.5e-4, "int4": 3e-2}
 LOW_OVER_BFLOAT16 = 1.5  # in KL
 

@@ -116,3 +116,22 @@ JOBS = {
 def job_target(row: str, implementation: str) -> Job:
     """Every job without a target of its own must be no slower."""
     return JOBS.get((row, implementation), Job(1.0))
+
+
+# The lower precisions: their error at most, and their speed over our exact on the long workloads.
+PRECISION_CEILINGS = {"high": 2e-3, "low": 4e-2}
+PRECISION_GAINS = {"high": 1.5, "low": 2.3}
+PRECISION_GAINS_WITH_VNNI = {"high": 1.6, "low": 2.6}
+PRECISION_GAINS_WITHOUT_INT16 = {"high": 1.0, "low": 1.6}  # as on Zen 2
+REAL_TENSORS = Target(relative=1.15)  # against standard normal ones
+
+
+def precision_gains() -> dict[str, float]:
+    if fastattn._core.selected().endswith(("vnni", "dot")):
+        gains = PRECISION_GAINS_WITH_VNNI
+    else:
+        has_int16 = fastattn._core.integer_bits("high")
+        gains = PRECISION_GAINS if has_int16 else PRECISION_GAINS_WITHOUT_INT16
+    return {
+        name: gain if fastattn._core.integer_bits(name) else 1.0 for name, gain in gains.items()
+    }

@@ -59,17 +59,12 @@ MAYBE_UNUSED bool has_newer(unsigned wanted) {
     return cpuid(7, 0).a >= 1 && has_all(cpuid(7, 1).a, wanted);
 }
 
-#ifdef FA_EMULATE_AVX512  // the tests build these targets on AVX2, through SIMDe
-MAYBE_UNUSED bool has_avx512(void) { return has_avx2(); }
-MAYBE_UNUSED bool has_avx512_bf16(void) { return has_avx2(); }
-#else
-static bool has_avx512(void) {
+MAYBE_UNUSED bool has_avx512(void) {
     return has_avx2() && has_all(saved_state(), AVX512_STATE) &&
            has_all(cpuid(7, 0).b, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL);
 }
 
 MAYBE_UNUSED bool has_avx512_bf16(void) { return has_avx512() && has_newer(AVX512_BF16); }
-#endif
 
 MAYBE_UNUSED bool has_avx512_vnni(void) {
     return has_avx512() && has_all(cpuid(7, 0).c, AVX512_VNNI);

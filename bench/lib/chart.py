@@ -11,6 +11,11 @@ from matplotlib.figure import Figure
 from .command import Record
 
 _OURS = "#1764ab"
+_BARS = {
+    "highest": ("fastattn, exact", "#c6e0f7"),
+    "high": ('precision="high"', "#74b0e8"),
+    "low": ('precision="low"', "#2f7fcc"),
+}
 # Shapes as well as colours, for print and for colour-blind readers.
 _MARKS = {
     "PyTorch": ("o", "#e8590c"),
@@ -21,17 +26,32 @@ _MARKS = {
 }
 
 
+def _leads(row: Record) -> dict[str, float]:
+    """Return the lead of each precision. One that changes no bit of the result has none."""
+    lower = row.get("precisions", {}).items()
+    return {"highest": row["lead"] or 0} | {name: x["lead"] for name, x in lower if x["error"]}
+
+
 def _panel(axes: Axes, run: Record, right: float) -> None:
     rows = [row for row in run["rows"] if row["lead"]]
-    places, leads = range(len(rows)), [row["lead"] for row in rows]
-    axes.barh(places, leads, height=0.7, color="#8ec1ee", edgecolor=_OURS, label="fastattn")
+    places = range(len(rows))
+    # The longest bar goes first, so that each shows past the end of the next.
+    for precision, (label, colour) in reversed(_BARS.items()):
+        bars = {place: _leads(row).get(precision) for place, row in enumerate(rows)}
+        bars = {place: lead for place, lead in bars.items() if lead}
+        if bars:
+            style = {"height": 0.7, "color": colour, "edgecolor": _OURS, "linewidth": 0.8}
+            axes.barh(list(bars), list(bars.values()), label=label, **style)
     for place, row in enumerate(rows):
-        end = max(row["lead"], 1) + 0.02 * right
+        leads = _leads(row).values()
+        end = max(*leads, 1) + 0.02 * right
         colour = _OURS if row["lead"] >= 1 else "#c92a2a"
-        text = f"{row['lead']:.2f}\N{MULTIPLICATION SIGN}"
+        text = " / ".join(f"{lead:.1f}" for lead in leads) + "\N{MULTIPLICATION SIGN}"
         axes.text(end, place, text, va="center", weight="bold", color=colour)
         axes.text(right, place, f"{row['share']:.0%}", va="center", ha="right", color="#555")
-    axes.text(right, -0.8, "of hardware limit", va="center", ha="right", color="#555", size=9)
+    axes.text(
+        right, -0.8, "exact, of hardware limit", va="center", ha="right", color="#555", size=9
+    )
     for title, (marker, colour) in _MARKS.items():
         points = [
             (min(row["peers"].values()) / row["peers"][title], place)
@@ -45,7 +65,7 @@ def _panel(axes: Axes, run: Record, right: float) -> None:
     axes.set_yticks(places, [row["name"] for row in rows])
     axes.set(xlim=(0, right), ylim=(len(rows) - 0.4, -1.2))
     axes.set_xlabel("speed, with the fastest peer as 1 (longer is faster)")
-    mean = f"geometric mean {run['mean_lead']:.2f}\N{MULTIPLICATION SIGN}"
+    mean = f"exact: geometric mean {run['mean_lead']:.2f}\N{MULTIPLICATION SIGN}"
     axes.set_title(f"{run['machine']}\n{run['inputs']}; {mean}", loc="left", size=10)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(axis="y", length=0)
@@ -53,14 +73,17 @@ def _panel(axes: Axes, run: Record, right: float) -> None:
 
 def draw(runs: Sequence[Record], path: Path) -> None:
     height = 1.7 + 0.3 * max(len(run["rows"]) for run in runs)
-    figure = Figure(figsize=(2 + 4.8 * len(runs), height), layout="constrained")
-    right = 1.3 * max(max(row["lead"] or 0, 1) for run in runs for row in run["rows"])
+    figure = Figure(figsize=(2.6 + 4.8 * len(runs), height), layout="constrained")
+    leads = [_leads(row).values() for run in runs for row in run["rows"]]
+    right = max(max(*x, 1) * (1.05 + 0.22 * len(x)) for x in leads)  # with room for the labels
     legend = {}
     for axes, run in zip(figure.subplots(1, len(runs), squeeze=False)[0], runs, strict=True):
         _panel(axes, run, right)
         handles, labels = axes.get_legend_handles_labels()
         legend.update(zip(labels, handles, strict=True))
-    labels = [label for label in ("fastattn", *_MARKS) if label in legend]
+    ours = [label for label, _ in _BARS.values()]
+    labels = [label for label in (*ours, *_MARKS) if label in legend]
     handles = [legend[label] for label in labels]
-    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+    columns = min(len(labels), 4 * len(runs))
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     figure.savefig(path, dpi=130, facecolor="white")

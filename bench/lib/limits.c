@@ -1,4 +1,4 @@
-// What the hardware allows: the rate of multiply-adds, and the rate at which memory is read.
+// What the hardware allows: the rates of float and integer multiply-adds, and of reading memory.
 // limits.py compiles this for the CPU at hand, with -ffp-contract=fast to get FMA instructions.
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -36,7 +36,8 @@ static volatile float unknown = 0.5f;
 #define DEFINE_FMA_PIECE(name, real)                                                         \
     static double name(const job *work, int64_t index) {                                     \
         typedef real vec __attribute__((vector_size(WIDTH)));                                \
-        (void)work, (void)index;                                                             \
+        (void)work;                                                                          \
+        (void)index;                                                                         \
         vec x = (vec){0} + (real)unknown, sum[SUMS];                                         \
         _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; i++) sum[i] = x + (real)i;        \
         for (int step = 0; step < STEPS; step++) {                                           \
@@ -49,6 +50,46 @@ static volatile float unknown = 0.5f;
     }
 DEFINE_FMA_PIECE(fma_float, float)
 DEFINE_FMA_PIECE(fma_double, double)
+
+// The shortest way to add a vector's worth of integer products to `sum`. `t` is free to use.
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#ifdef __AVX512VNNI__
+#define ENCODING ""
+#else
+#define ENCODING "%{vex%} "
+#endif
+#define INT8_PRODUCTS ENCODING "vpdpbusd %[x], %[x], %[sum]"
+#define INT16_PRODUCTS ENCODING "vpdpwssd %[x], %[x], %[sum]"
+#define VECTOR "v"
+#elif defined(__AVX2__)
+#define INT8_PRODUCTS "vpmaddubsw %[x], %[x], %[t]\n vpaddw %[t], %[sum], %[sum]"
+#define INT16_PRODUCTS "vpmaddwd %[x], %[x], %[t]\n vpaddd %[t], %[sum], %[sum]"
+#define VECTOR "v"
+#elif defined(__aarch64__)
+#ifdef __ARM_FEATURE_DOTPROD
+#define INT8_PRODUCTS "sdot %[sum].4s, %[x].16b, %[x].16b"
+#else
+#define INT8_PRODUCTS "smlal %[sum].8h, %[x].8b, %[x].8b\n smlal2 %[sum].8h, %[x].16b, %[x].16b"
+#endif
+#define INT16_PRODUCTS "smlal %[sum].4s, %[x].4h, %[x].4h\n smlal2 %[sum].4s, %[x].8h, %[x].8h"
+#define VECTOR "w"
+#endif
+
+#ifdef VECTOR
+#define DEFINE_INTEGER_PIECE(name, instructions)                                               \
+    static double name(const job *work, int64_t index) {                                       \
+        (void)work;                                                                            \
+        words x = (words){0} + (uint64_t)index * 0x0102030405060708, sums[SUMS], t;            \
+        _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; i++) sums[i] = x;                   \
+        for (int step = 0; step < STEPS; step++) {                                             \
+            _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; i++) __asm__ volatile(          \
+                instructions : [sum] "+" VECTOR(sums[i]), [t] "=&" VECTOR(t) : [x] VECTOR(x)); \
+        }                                                                                      \
+        return 0;                                                                              \
+    }
+DEFINE_INTEGER_PIECE(int8_piece, INT8_PRODUCTS)
+DEFINE_INTEGER_PIECE(int16_piece, INT16_PRODUCTS)
+#endif
 
 // Several streams keep more cache misses in flight than one does.
 static double read_piece(const job *work, int64_t index) {
@@ -87,7 +128,10 @@ static double now(void) {
 static double run(job *work, int threads) {
     pthread_t *ids = malloc(sizeof *ids * (size_t)threads);
     pthread_attr_t attributes;
-    if (!ids || pthread_attr_init(&attributes)) return free(ids), -1;
+    if (!ids || pthread_attr_init(&attributes)) {
+        free(ids);
+        return -1;
+    }
 #ifdef __linux__
     // A new thread may start on its creator's CPU, and share it for milliseconds.
     cpu_set_t others;
@@ -118,6 +162,16 @@ double fma_rate(double operations, int itemsize, int threads) {
                 .pieces = 1 + (int64_t)(operations / per_piece)};
     return per_piece * (double)work.pieces / run(&work, threads);
 }
+
+#ifdef VECTOR
+// The same, for integers.
+double integer_rate(double operations, int itemsize, int threads) {
+    double per_piece = 2.0 * STEPS * SUMS * (WIDTH / itemsize);
+    job work = {.piece = itemsize == 1 ? int8_piece : int16_piece,
+                .pieces = 1 + (int64_t)(operations / per_piece)};
+    return per_piece * (double)work.pieces / run(&work, threads);
+}
+#endif
 
 // Reads `data`, which is aligned to a cache line, `passes` times. Returns bytes a second.
 double read_rate(const char *data, int64_t size, int64_t passes, int threads) {

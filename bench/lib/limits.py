@@ -63,3 +63,11 @@ def limits(work: Work, threads: int) -> dict[str, SelfTimed]:
         return _seconds(work.bytes, library.read_rate(data.ctypes.data, data.size, passes, threads))
 
     return {"fma": SelfTimed(multiply), "read": SelfTimed(read)}
+
+
+def integer_limit(work: Work, bits: int, threads: int) -> SelfTimed:
+    """Return a call that times `work` at the peak rate of integer products of that width."""
+    rate = _library().integer_rate
+    rate.argtypes, rate.restype = [ctypes.c_double, ctypes.c_int, ctypes.c_int], ctypes.c_double
+    operations = max(work.operations, _LEAST_OPERATIONS * threads)
+    return SelfTimed(lambda: _seconds(work.operations, rate(operations, bits // 8, threads)))

@@ -24,6 +24,20 @@ INLINE state panel_state(const workspace *w, state s, int panel) {
 // Scaled queries would no longer be bfloat16, so pairs take the scale after the product.
 INLINE bool scales_after(const workspace *w) { return w->products.exact->numbers > 1; }
 
+INLINE int rows_in_panel(const workspace *w, int panel) {
+    return (int)fa_min(PANEL_ROWS, w->row_count - panel * PANEL_ROWS);
+}
+
+INLINE void load_panel(const workspace *w, int panel) {
+    const fa_problem *p = w->problem;
+    matrix q = queries_of(&p->q, &w->now->sequence, p->features);
+    int count = rows_in_panel(w, panel);
+    ptrdiff_t offsets[PANEL_ROWS];
+    find_rows(offsets, &p->q, w->rows + panel * PANEL_ROWS, count);
+    real scale = scales_after(w) ? 1 : early_scale(p);
+    pack_transposed(panel_queries(w, panel), PANEL_ROWS, &q, offsets, count, scale);
+}
+
 // The product of all a tile's keys with all its rows.
 INLINE product exact_scores(const workspace *w, int panel, const tile *t, const tokens *o) {
     product p;

@@ -140,7 +140,8 @@ INLINE vec exponentiate(real *at, ptrdiff_t stride, int count, vec max) {
     }
     for (; count; count--, at += stride) {
         x[0] = exp_neg(load(at) - max);
-        store(at, x[0]), sum += x[0];
+        store(at, x[0]);
+        sum += x[0];
     }
     return sum;
 }

@@ -18,7 +18,10 @@ enum {
     NUMBERS = 32 / NUMBER_BITS,  // in a word
     IN_BYTES = NUMBER_BITS == 8,
     IS_SHORT = IN_BYTES && SHORT_SUMS,
-    KEY_OFFSET = IN_BYTES && UNSIGNED_BYTES ? 128 : 0,  // makes keys unsigned
+    IS_CROSSED = !IN_BYTES && CROSSED_SUMS,
+    // A crossed sum adds a number of each operand first, which takes a bit from both.
+    MAGNITUDE_BITS = NUMBER_BITS - 1 - IS_CROSSED,
+    KEY_OFFSET = (IN_BYTES && UNSIGNED_BYTES) ? 128 : 0,  // makes keys unsigned
     // Weights are under 2^WEIGHT_BITS. Those of 13 bits leave the values about as many.
     WEIGHT_BITS = IN_BYTES ? 7 + UNSIGNED_BYTES : 13,
     // The longest that a line may be, within one sum, before rounding adds up to 1/2 to each
@@ -70,8 +73,7 @@ INLINE extent measure(const vec *x, int count, int run, bool by_neighbours) {
 
 // `most_length` is the limit for 16-bit numbers.
 INLINE vec step_for(extent e, real most_length) {
-    vec step =
-        maximum(splat(FINEST_STEP), e.top * splat(1.0f / ((1 << (NUMBER_BITS - 1)) - 1.01f)));
+    vec step = maximum(splat(FINEST_STEP), e.top * splat(1.0f / ((1 << MAGNITUDE_BITS) - 1.01f)));
     if (IN_BYTES && !IS_SHORT) return step;
     return maximum(step,
                    square_root(e.longest) * splat(1 / (IS_SHORT ? SHORT_LENGTH : most_length)));
@@ -102,60 +104,87 @@ INLINE void round_lines(real *to, ptrdiff_t stride, const vec *x, int count, vec
     }
 }
 
-// A Hadamard transform of each eight features, which changes every dot product by a factor of 8 and
-// spreads a large feature over eight. Large ones tend to be neighbours, so the eight lie far apart.
-// Only bytes need it. Returns where the result is: x has room for twice `count`.
-enum { ROTATION_GAIN = IN_BYTES ? FEATURE_GROUP : 1 };
+// A Hadamard transform of `size` vectors, `from_step` apart.
+INLINE void butterflies(int size, vec *to, int to_step, const vec *from, int from_step) {
+    vec y[FEATURE_GROUP];
+    UNROLLED(i, size) y[i] = from[i * from_step];
+    UNROLLED(level, 3)
+        UNROLLED(i, size) {
+            int other = i | 1 << level;
+            if (other == i || other >= size) continue;
+            vec difference = y[i] - y[other];
+            y[i] += y[other];
+            y[other] = difference;
+        }
+    UNROLLED(i, size) to[i * to_step] = y[i];
+}
 
+// Over how many features `rotate` spreads each one: a power of two, and at most 64. It is also the
+// factor by which every dot product grows.
+INLINE int rotation_gain(int count) {
+    return IN_BYTES ? (int)fa_min(count & -count, FEATURE_GROUP * FEATURE_GROUP) : 1;
+}
+
+// Spreads large features over many, which only bytes need. Large ones tend to be neighbours, so the
+// first round mixes eight that lie far apart. Returns where the result is: x has room for twice
+// `count`.
 INLINE const vec *rotate(vec *x, int count) {
     if (!IN_BYTES) return x;
     int groups = count / FEATURE_GROUP;
-    for (int group = 0; group < groups; group++) {
-        vec y[FEATURE_GROUP];
-        UNROLLED(i, FEATURE_GROUP) y[i] = x[group + i * groups];
-        UNROLLED(level, 3)
-            UNROLLED(i, FEATURE_GROUP) {
-                int other = i | 1 << level;
-                if (other == i) continue;
-                vec difference = y[i] - y[other];
-                y[i] += y[other];
-                y[other] = difference;
-            }
-        UNROLLED(i, FEATURE_GROUP) x[count + group * FEATURE_GROUP + i] = y[i];
+    vec *mixed = x + count;
+    for (int group = 0; group < groups; group++)
+        butterflies(FEATURE_GROUP, mixed + group * FEATURE_GROUP, 1, x + group, groups);
+    int gain = rotation_gain(count);
+    UNROLLED(halvings, 3) {
+        int size = FEATURE_GROUP >> halvings;
+        if (gain != size * FEATURE_GROUP) continue;
+        for (vec *part = mixed; part < mixed + count; part += gain)
+            for (vec *at = part; at < part + FEATURE_GROUP; at++)
+                butterflies(size, at, FEATURE_GROUP, at, FEATURE_GROUP);
     }
-    return x + count;
+    return mixed;
 }
 
-// Minus what KEY_OFFSET adds to the sums of some lanes of rounded queries.
-INLINE words offset_start(const real *queries, int count) {
+// Minus what KEY_OFFSET, or crossing, adds to a sum on account of `count` words, `stride` apart.
+INLINE words start_of(const real *at, ptrdiff_t stride, int count) {
     signed_words sum = {0};
-    for (int word = 0; word < count; word++)
-        sum = dot_int8_short((words){0} + 0x80808080, load_words(queries + word * PANEL_ROWS), sum);
+    for (int word = 0; word < count; word += 2, at += 2 * stride) {
+        words pair[2] = {load_words(at), load_words(at + stride)};
+        if (IS_CROSSED) sum = dot_int16(pair[0], pair[1], sum);
+        UNROLLED(i, KEY_OFFSET != 0 ? 2 : 0)
+            sum = dot_int8_short((words){0} + 0x80808080, pair[i], sum);
+    }
     return IS_SHORT ? (words)(-(shorts)sum) : -(words)sum;
+}
+
+// The starts of each run of some rounded queries or keys. Both arrays have this stride.
+INLINE void find_starts(real *starts, const real *rounded, ptrdiff_t stride, int depth) {
+    int run = run_length(depth);
+    for (int first = 0; first < depth; first += run, starts += stride) {
+        int count = (int)fa_min(run, depth - first) / NUMBERS;
+        store_words(starts, start_of(rounded + first / NUMBERS * stride, stride, count));
+    }
 }
 
 // A row that is not finite gets a length that is not finite.
 static bool round_queries(operand *to, packed from, int count, int features) {
     int depth = grouped(features);
     int run = run_length(depth);
+    vec shrink = splat(1.0f / (real)rotation_gain(depth));
     vec *x = (vec *)to->scratch;
     for (int lane = 0; lane < count; lane += LANES) {
         for (int c = 0; c < features; c++) x[c] = load(from.data + c * PANEL_ROWS + lane);
         for (int c = features; c < depth; c++) x[c] = splat(0);
         const vec *lines = rotate(x, depth);
         // Two neighbours times unsigned keys must fit an int16.
-        extent e = measure(lines, depth, run, IS_SHORT && KEY_OFFSET);
+        extent e = measure(lines, depth, run, IS_SHORT && UNSIGNED_BYTES);
         vec step = step_for(e, SCORE_LENGTH);
         real *rounded = to->words.data + lane;
         round_lines(rounded, PANEL_ROWS, lines, depth, step, 0);
-        store(to->steps + lane, step * splat(1.0f / ROTATION_GAIN));
-        store(to->lengths + lane, e.length * splat(1.0f / (ROTATION_GAIN * ROTATION_GAIN)));
-        real *starts = to->starts + lane;
-        for (int first = 0; KEY_OFFSET && first < depth; first += run) {
-            int in_run = (int)fa_min(run, depth - first) / NUMBERS;
-            store_words(starts, offset_start(rounded + first / NUMBERS * PANEL_ROWS, in_run));
-            starts += PANEL_ROWS;
-        }
+        store(to->steps + lane, step * shrink);
+        store(to->lengths + lane, e.length * shrink * shrink);
+        if (KEY_OFFSET != 0 || IS_CROSSED)
+            find_starts(to->starts + lane, rounded, PANEL_ROWS, depth);
     }
     return true;
 }
@@ -177,8 +206,10 @@ INLINE void share_unit(operand *to, int count, vec largest_step) {
     }
 }
 
-// One long key may have all the weight, so the typical square is never far under the largest.
+// One long key may have all the weight, so the typical square is never far under the largest. It
+// does have it among the widely spread scores that 16 bits can bear.
 INLINE real typical_square(vec sums, vec tops) {
+    if (!IN_BYTES) return max_lanes(tops)[0];
     return maximum(sum_lanes(sums) * splat(1.0f / BLOCK_KEYS), max_lanes(tops) * splat(0.25f))[0];
 }
 
@@ -208,6 +239,7 @@ static bool round_keys(operand *to, packed from, int count, int features) {
         extent e = measure(lines, depth, run_length(depth), false);
         vec step = step_for(e, SCORE_LENGTH);
         round_lines(to->words.data + key, BLOCK_KEYS, lines, depth, step, KEY_OFFSET);
+        if (IS_CROSSED) find_starts(to->starts + key, to->words.data + key, BLOCK_KEYS, depth);
         store(to->steps + key, step);
         lengths += e.length;
         longest = maximum(longest, e.length);
@@ -220,7 +252,7 @@ static bool round_keys(operand *to, packed from, int count, int features) {
     to->key_length = typical_square(lengths, longest);
     // Exact products round too, and more so with a large mean. Only they can repeat that rounding,
     // so it counts as error, here as if it came from a step of 2^-23 of the mean's length.
-    real exact_step = sum_lanes(mean_length)[0] * (0x1p-46f * ROTATION_GAIN);
+    real exact_step = sum_lanes(mean_length)[0] * 0x1p-46f * (real)rotation_gain(depth);
     to->key_step = typical_square(steps, coarsest * coarsest) + exact_step;
     return true;
 }
@@ -249,6 +281,20 @@ INLINE bool has_outlier(packed from, const real *means, int features) {
     return sum_lanes(shorter)[0] > BLOCK_KEYS / 2;
 }
 
+// Whether a block starts or ends with a value that is far shorter than its spread: that is where
+// models put their attention sinks. `squares` sums the squares of all centred values.
+INLINE bool has_sink(packed from, vec squares, int features) {
+    vec first = splat(0), last = splat(0);
+    for (int c = 0; c < features; c += LANES) {
+        vec x = load(packed_at(from, 0, c));
+        vec y = load(packed_at(from, BLOCK_KEYS - 1, c));
+        first = fmadd(x, x, first);
+        last = fmadd(y, y, last);
+    }
+    real shorter = minimum(sum_lanes(first), sum_lanes(last))[0];
+    return shorter * (BLOCK_KEYS * DRAINED_VALUE * DRAINED_VALUE) < sum_lanes(squares)[0];
+}
+
 static bool round_values(operand *to, packed from, int count, int features) {
     FA_ASSERT(count == BLOCK_KEYS && from.row == BLOCK_COLUMNS);
     vec *x = (vec *)to->scratch;
@@ -260,7 +306,10 @@ static bool round_values(operand *to, packed from, int count, int features) {
             x[key] = load(column + key * BLOCK_COLUMNS) - mean;
         extent e = measure(x, BLOCK_KEYS, BLOCK_KEYS, false);
         vec step = step_for(e, VALUE_LENGTH);
-        round_lines(packed_at(to->words, 0, c), BLOCK_COLUMNS, x, BLOCK_KEYS, step, 0);
+        real *rounded = packed_at(to->words, 0, c);
+        round_lines(rounded, BLOCK_COLUMNS, x, BLOCK_KEYS, step, 0);
+        if (IS_CROSSED)
+            store_words(to->starts + c, start_of(rounded, BLOCK_COLUMNS, BLOCK_KEYS / NUMBERS));
         store(to->means + c, mean);
         store(to->steps + c, step);
         lengths += e.length;
@@ -269,7 +318,7 @@ static bool round_values(operand *to, packed from, int count, int features) {
     coarsest = max_lanes(coarsest);
     if (any_lane(~is_finite(lengths)) || coarsest[0] <= FINEST_STEP) return false;
     share_unit(to, features, coarsest);
-    return !has_outlier(from, to->means, features);
+    return !has_sink(from, lengths, features) && !has_outlier(from, to->means, features);
 }
 
 #endif

@@ -6,6 +6,11 @@
 #include "integer_operands.h"
 
 #define KIND (IN_BYTES ? INT8_QUADS : INT16_PAIRS)
+// Crossed sums hold two words of each operand, which leaves fewer registers to accumulate.
+#define CROSSED_FORM ((form){4, 2, REAL_TYPE, KIND})
+#define SCORE_FORM (IS_CROSSED ? CROSSED_FORM : (form){SCORE_ROWS, SCORE_VECTORS, REAL_TYPE, KIND})
+#define VALUE_FORM (IS_CROSSED ? CROSSED_FORM : (form){VALUE_ROWS, VALUE_VECTORS, REAL_TYPE, KIND})
+_Static_assert(!IS_CROSSED || VALUE_VECTORS == 2, "values are packed in blocks of that width");
 
 static void multiply_integer_scores(const product *given, wish_list *wishes) {
     product p = *given;
@@ -14,17 +19,18 @@ static void multiply_integer_scores(const product *given, wish_list *wishes) {
     p.b_step = PANEL_ROWS * sizeof(real);
     p.c_row = PANEL_ROWS;
     p.rows = BLOCK_KEYS;
-    p.b_block = 0;  // a panel is one block wide
+    p.b_block = SCORE_FORM.vectors * sizeof(vec);
     p.decay = NULL;
     p.add = false;
     p.scaling.of_values = false;
     int run = run_length(grouped(p.depth)) / NUMBERS;
     for (int left = grouped(p.depth) / NUMBERS; left > 0; left -= run) {
         p.depth = (int)fa_min(run, left);
-        multiply((form){INTEGER_SCORE_ROWS, SCORE_VECTORS, REAL_TYPE, KIND}, p, wishes);
+        multiply(SCORE_FORM, p, wishes);
         p.a += run * p.a_step;
         p.b += run * p.b_step;
         p.scaling.starts += PANEL_ROWS;
+        if (IS_CROSSED) p.scaling.row_starts += BLOCK_KEYS;
         p.add = true;
     }
 }
@@ -34,7 +40,10 @@ static void multiply_integer_values(const product *given, wish_list *wishes) {
     product p = *given;
     p.depth = BLOCK_KEYS / NUMBERS;
     p.scaling.of_values = true;
-    multiply_values_as(KIND, PANEL_ROWS, p, wishes);
+    p.a_row = 1;
+    p.a_step = PANEL_ROWS;
+    p.b_step = BLOCK_COLUMNS * sizeof(real);
+    multiply(VALUE_FORM, p, wishes);
 }
 
 // A weight needs no more bits than it keeps, so its exponential is rough. Let x be a power of two's
@@ -74,8 +83,9 @@ INLINE void rough_weights(int count, const real *raw, vec slope, vec shift, vec 
 }
 
 // Rounds the weights as they come, at a step of 2^-WEIGHT_BITS. Returns their sum.
-INLINE vec weigh_at_once(real *to, const real *raw, vec slope, vec shift) {
+INLINE vec weigh_at_once(real *to, real *start, const real *raw, vec slope, vec shift) {
     vec sums[2] = {splat(0), splat(0)};
+    signed_words crossed = {0};
     for (int key = 0; key < BLOCK_KEYS; key += CHAINS) {
         vec line[CHAINS], bend[CHAINS];
         rough_weights(CHAINS, raw + key * PANEL_ROWS, slope, shift, line, bend);
@@ -83,11 +93,15 @@ INLINE vec weigh_at_once(real *to, const real *raw, vec slope, vec shift) {
             sums[i % 2] = fmadd(line[i], bend[i], sums[i % 2]);
             line[i] = fmadd(line[i], bend[i], splat(ROUNDER / (1 << WEIGHT_BITS)));
         }
+        words joined[2];
         UNROLLED(i, CHAINS / NUMBERS) {
-            store_words(to, join_numbers(line + i * NUMBERS));
+            joined[i] = join_numbers(line + i * NUMBERS);
+            store_words(to, joined[i]);
             to += PANEL_ROWS;
         }
+        if (IS_CROSSED) crossed = dot_int16(joined[0], joined[1], crossed);
     }
+    if (IS_CROSSED) store_words(start, -(words)crossed);
     return sums[0] + sums[1];
 }
 
@@ -129,7 +143,8 @@ static void weigh_block(block_scores *s) {
         vec shift = fmadd(-load(s->tops + lane), slope, splat(top_u));
         vec step = splat(1.0f / (1 << WEIGHT_BITS));
         vec sum = IS_SHORT ? weigh_and_measure(s->raw + lane, slope, shift, &step)
-                           : weigh_at_once(s->weights + lane, s->raw + lane, slope, shift);
+                           : weigh_at_once(s->weights + lane, s->weight_starts + lane,
+                                           s->raw + lane, slope, shift);
         inverse_steps[lane / LANES] = splat(1) / step;
         store(s->weight_steps + lane, step * splat(1 / TOP_WEIGHT));
         store(s->weight_sums + lane, sum * splat(1 / TOP_WEIGHT));
@@ -141,6 +156,8 @@ static void weigh_block(block_scores *s) {
 const fa_products PRODUCTS = {
     .numbers = NUMBERS,
     .most_error = IN_BYTES ? MOST_INT8_SCORE_ERROR : MOST_INT16_SCORE_ERROR,
+    .fewest_rows = IN_BYTES ? FEWEST_INT8_ROWS : FEWEST_INT16_ROWS,
+    .fewest_keys = IN_BYTES ? FEWEST_INT8_KEYS : FEWEST_INT16_KEYS,
     .pack_queries = round_queries,
     .pack_keys = round_keys,
     .pack_values = round_values,

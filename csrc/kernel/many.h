@@ -8,18 +8,13 @@
 INLINE bool rounds(const workspace *w) { return !FA_DOUBLE && w->products.rounds; }
 
 static void start_many(workspace *w) {
-    const fa_problem *p = w->problem;
     packer *pack_queries = w->products.exact->pack_queries;
-    matrix q = queries_of(&p->q, &w->now->sequence, p->features);
-    real scale = scales_after(w) ? 1 : early_scale(p);
-    for (int first = 0; first < w->row_count; first += PANEL_ROWS) {
-        int count = (int)fa_min(PANEL_ROWS, w->row_count - first);
-        ptrdiff_t offsets[PANEL_ROWS];
-        find_rows(offsets, &p->q, w->rows + first, count);
-        real *panel = panel_queries(w, first / PANEL_ROWS);
-        pack_transposed(panel, PANEL_ROWS, &q, offsets, count, scale);
+    for (int panel = 0; panel * PANEL_ROWS < w->row_count; panel++) {
+        load_panel(w, panel);
         operand in_place;
-        if (pack_queries) pack_queries(&in_place, by_rows(panel, PANEL_ROWS), count, q.columns);
+        if (pack_queries)
+            pack_queries(&in_place, by_rows(panel_queries(w, panel), PANEL_ROWS),
+                         rows_in_panel(w, panel), (int)w->problem->features);
     }
     w->products.rounds = false;
     if (!FA_DOUBLE && w->products.widths) start_rounding(w);

@@ -14,10 +14,10 @@ typedef enum { REALS, BFLOAT16_PAIRS, INT16_PAIRS, INT8_QUADS } word_kind;
 //   values   c[r][lanes] += sum * steps[lanes] * factors[r] + means[lanes] * totals[r]
 //
 // With short sums, each of `steps` is a pair of equal int16: the multiplication that widens the
-// sums then scales them too.
+// sums then scales them too. Crossed sums of either kind begin at starts[lanes] + row_starts[r].
 typedef struct {
     bool of_values;
-    const real *starts, *steps, *means, *factors, *totals;
+    const real *starts, *row_starts, *steps, *means, *factors, *totals;
 } scaling;
 
 // c[r][lanes] = sum over i of a[r][i] * b[i][lanes]. The sum starts from zero and then joins c, so
@@ -48,11 +48,21 @@ typedef vec block_sums[MOST_BLOCK_ROWS][MOST_BLOCK_VECTORS];
 
 INLINE bool is_integer(word_kind kind) { return kind == INT16_PAIRS || kind == INT8_QUADS; }
 
+INLINE bool is_crossed(word_kind kind) { return kind == INT16_PAIRS && CROSSED_SUMS; }
+
 // The one instruction in which the kinds differ. Integer sums lie in a vec as they are.
 INLINE vec add_products(word_kind kind, vec a, vec b, vec sum) {
-    if (kind == INT8_QUADS) return (vec)dot_int8_short((words)a, (words)b, (signed_words)sum);
-    if (kind == INT16_PAIRS) return (vec)dot_int16((words)a, (words)b, (signed_words)sum);
+    if (kind == INT8_QUADS)
+        return in_order((vec)dot_int8_short((words)a, (words)b, (signed_words)sum));
+    if (kind == INT16_PAIRS) return in_order((vec)dot_int16((words)a, (words)b, (signed_words)sum));
     return kind == BFLOAT16_PAIRS ? fmadd_pairs(a, b, sum) : accumulate(a, b, sum);
+}
+
+// A product that is not added at once needs a register of its own. If none is left, the last
+// column of b stays in memory.
+INLINE bool reloads_column(form f) {
+    int registers = f.rows * f.vectors + f.vectors + 2;
+    return is_integer(f.kind) && SHORT_SUMS && registers > VECTOR_REGISTERS;
 }
 
 INLINE void multiply_step(form f, block_sums sums, const real *const *a, ptrdiff_t at,
@@ -61,7 +71,35 @@ INLINE void multiply_step(form f, block_sums sums, const real *const *a, ptrdiff
     UNROLLED(v, f.vectors) column[v] = load_as(f.b_type, b + v * LANES * fa_type_size(f.b_type));
     UNROLLED(r, f.rows) {
         vec x = splat(a[r][at]);
+        if (reloads_column(f)) {
+            OPAQUE(b);
+            column[f.vectors - 1] = load(b + (f.vectors - 1) * sizeof(vec));
+        }
         UNROLLED(v, f.vectors) sums[r][v] = add_products(f.kind, x, column[v], sums[r][v]);
+    }
+}
+
+// Two steps with one multiplication, by Winograd's identity
+//
+//   a0 b0 + a1 b1 = (a0 + b1) (a1 + b0) - a0 a1 - b0 b1
+//
+// The last two terms belong to one operand each, so they are in the starts.
+INLINE void multiply_crossed(form f, block_sums sums, const real *const *a, ptrdiff_t at,
+                             ptrdiff_t a_step, const char *b, ptrdiff_t b_step) {
+    shorts b0[MOST_BLOCK_VECTORS], b1[MOST_BLOCK_VECTORS];
+    UNROLLED(v, f.vectors) {
+        b0[v] = (shorts)load(b + v * sizeof(vec));
+        b1[v] = (shorts)load(b + b_step + v * sizeof(vec));
+    }
+    UNROLLED(r, f.rows) {
+        shorts a0 = (shorts)splat(a[r][at]);
+        shorts a1 = (shorts)splat(a[r][at + a_step]);
+        vec left[MOST_BLOCK_VECTORS], right[MOST_BLOCK_VECTORS];
+        UNROLLED(v, f.vectors) {
+            left[v] = in_order((vec)(a0 + b1[v]));
+            right[v] = in_order((vec)(a1 + b0[v]));
+        }
+        UNROLLED(v, f.vectors) sums[r][v] = add_products(f.kind, left[v], right[v], sums[r][v]);
     }
 }
 
@@ -88,8 +126,9 @@ INLINE vec scale_sums(word_kind kind, vec sums, vec steps) {
 }
 
 INLINE void store_integer_scores(form f, product p, int row, block_sums sums) {
+    const real *steps = p.scaling.steps + row;
     UNROLLED(r, f.rows) {
-        vec step = splat(p.scaling.steps[row + r]);
+        vec step = splat(steps[r]);
         UNROLLED(v, f.vectors) sums[r][v] = scale_sums(f.kind, sums[r][v], step);
     }
     store_real_sums(f, p, row, sums);
@@ -100,36 +139,53 @@ INLINE void store_integer_values(form f, product p, int row, block_sums sums) {
         vec steps = load(p.scaling.steps + p.column + v * LANES);
         UNROLLED(r, f.rows) sums[r][v] = scale_sums(f.kind, sums[r][v], steps);
     }
+    const real *factors = p.scaling.factors + row;
+    const real *totals = p.scaling.totals + row;
+    const real *means = p.scaling.means + p.column;
+    real *c = p.c + row * p.c_row;
     UNROLLED(r, f.rows) {
-        vec factor = splat(p.scaling.factors[row + r]);
-        vec total = splat(p.scaling.totals[row + r]);
+        OPAQUE(c);
+        vec factor = splat(factors[r]);
+        vec total = splat(totals[r]);
         UNROLLED(v, f.vectors) {
-            real *at = p.c + (row + r) * p.c_row + v * LANES;
-            vec mean = load(p.scaling.means + p.column + v * LANES);
-            store(at, fmadd(mean, total, fmadd(sums[r][v], factor, load(at))));
+            vec sum = fmadd(sums[r][v], factor, load(c + v * LANES));
+            store(c + v * LANES, fmadd(load(means + v * LANES), total, sum));
         }
+        c += p.c_row;
     }
+}
+
+INLINE void start_sums(form f, product p, int row, block_sums sums) {
+    bool has_offset = f.kind == INT8_QUADS && UNSIGNED_BYTES && !p.scaling.of_values;
+    UNROLLED(v, f.vectors) {
+        vec start = splat(0);
+        if (has_offset || is_crossed(f.kind)) start = load(p.scaling.starts + p.column + v * LANES);
+        UNROLLED(r, f.rows) sums[r][v] = start;
+    }
+    if (!is_crossed(f.kind)) return;
+    const real *row_starts = p.scaling.row_starts + row;
+    UNROLLED(r, f.rows)
+        UNROLLED(v, f.vectors) sums[r][v] = (vec)((words)sums[r][v] + (words)splat(row_starts[r]));
 }
 
 // Computes f.rows by f.vectors of the product, from `row` on. `pace` may be NULL.
 INLINE void multiply_block(form f, product p, int row, pacer *pace) {
     block_sums sums;
-    bool has_starts = f.kind == INT8_QUADS && UNSIGNED_BYTES && !p.scaling.of_values;
-    UNROLLED(v, f.vectors) {
-        vec start = has_starts ? load(p.scaling.starts + p.column + v * LANES) : splat(0);
-        UNROLLED(r, f.rows) sums[r][v] = start;
-    }
+    start_sums(f, p, row, sums);
 
     const real *a[MOST_BLOCK_ROWS];
     UNROLLED(r, f.rows) a[r] = p.a + (row + r) * p.a_row;
     const char *b = p.b;
-    const int unroll = pace ? 2 * UNROLL_DEPTH : UNROLL_DEPTH;
+    const int unroll = pace || is_integer(f.kind) ? 2 * UNROLL_DEPTH : UNROLL_DEPTH;
     int left = p.depth;
     for (; left >= unroll; left -= unroll) {
         UNROLLED(i, unroll) {
             int every = f.vectors < 2 ? 4 : MOST_BLOCK_VECTORS / f.vectors;
             if (pace && i % every == 0) keep_pace(pace, every * f.vectors);
-            multiply_step(f, sums, a, i * p.a_step, b + i * p.b_step);
+            if (!is_crossed(f.kind))
+                multiply_step(f, sums, a, i * p.a_step, b + i * p.b_step);
+            else if (i % 2 == 0)
+                multiply_crossed(f, sums, a, i * p.a_step, p.a_step, b + i * p.b_step, p.b_step);
         }
         b += unroll * p.b_step;
         UNROLLED(r, f.rows) {
@@ -137,7 +193,9 @@ INLINE void multiply_block(form f, product p, int row, pacer *pace) {
             if (!__builtin_constant_p(p.a_row)) OPAQUE(a[r]);
         }
     }
-    for (int i = 0; i < left; i++) multiply_step(f, sums, a, i * p.a_step, b + i * p.b_step);
+    FA_ASSERT(!is_crossed(f.kind) || left == 0);
+    for (int i = 0; i < left && !is_crossed(f.kind); i++)
+        multiply_step(f, sums, a, i * p.a_step, b + i * p.b_step);
 
     if (!is_integer(f.kind))
         store_real_sums(f, p, row, sums);

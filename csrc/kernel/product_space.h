@@ -36,15 +36,15 @@ typedef struct {
 
 // Takes `count` operands, and arrays of these sizes for each.
 static lazy_operand *take_operands(arena *a, int64_t count, operand shared, size_t word_count,
-                                   size_t lines, size_t means, size_t starts) {
+                                   size_t lines, size_t means, size_t runs) {
     lazy_operand *all = TAKE(a, lazy_operand, count);
     for (int64_t i = 0; i < count; i++) {
         operand one = shared;
         one.words.data = TAKE(a, real, word_count);
         one.steps = TAKE(a, real, lines);
-        one.lengths = TAKE(a, real, starts ? lines : 0);
+        one.lengths = TAKE(a, real, means ? 0 : lines);
         one.means = TAKE(a, real, means);
-        one.starts = TAKE(a, real, starts);
+        one.starts = TAKE(a, real, runs * lines);
         if (all) all[i].packed = one;
     }
     return all;
@@ -54,21 +54,21 @@ static void lay_out_integers(product_space *space, const fa_plan *plan, arena *a
     const fa_problem *p = plan->problem;
     int64_t panels = fa_blocks(plan->most_rows, PANEL_ROWS);
     size_t depth = (size_t)grouped(p->features);
-    size_t starts = (size_t)fa_blocks((int64_t)depth, SHORT_RUN_FEATURES) * PANEL_ROWS;
+    size_t runs = (size_t)fa_blocks((int64_t)depth, SHORT_RUN_FEATURES);
     operand shared = {0};
     shared.scratch = TAKE(a, real, packing_scratch(p->features));
     for (int i = 0; i < space->widths; i++) {
         size_t line = depth / (size_t)space->integers[i]->numbers;
         space->queries[i] =
-            take_operands(a, panels, shared, line * PANEL_ROWS, PANEL_ROWS, 0, starts);
+            take_operands(a, panels, shared, line * PANEL_ROWS, PANEL_ROWS, 0, runs);
         space->keys[i] =
-            take_operands(a, TILE_BLOCKS, shared, line * BLOCK_KEYS, BLOCK_KEYS, depth, 0);
+            take_operands(a, TILE_BLOCKS, shared, line * BLOCK_KEYS, BLOCK_KEYS, depth, runs);
     }
     int line = BLOCK_KEYS / space->integers[0]->numbers;
     size_t columns = (size_t)padded(p->value_features);
     shared.words = by_blocks(NULL, line);
     space->values = take_operands(a, TILE_BLOCKS, shared, blocks_size(line, p->value_features),
-                                  columns, columns, 0);
+                                  columns, columns, 1);
     space->weights = TAKE(a, real, line * PANEL_ROWS);
 }
 

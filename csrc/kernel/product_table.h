@@ -30,7 +30,7 @@ typedef struct {
     real unit;      // keys and values: a factor of every step
     real *means;    // keys and values: what was taken from each feature before rounding
     real *lengths;  // queries: each row's squared Euclidean length
-    real *starts;   // queries: [run][PANEL_ROWS], what takes the offset of unsigned keys out again
+    real *starts;   // [run][line]: takes out what unsigned keys, or crossing, add to a sum
     real key_length, key_step;  // keys: the squares of a typical one's length and step
     real *scratch;              // for packing: see packing_scratch
 } operand;
@@ -56,7 +56,8 @@ typedef struct {
     // The results of weighing, on a scale where the top score weighs 1.
     real *weights;  // [word][PANEL_ROWS]
     real weight_steps[PANEL_ROWS];
-    real weight_sums[PANEL_ROWS];  // before rounding; not finite if a score is NaN or infinity
+    real weight_starts[PANEL_ROWS];  // for crossed sums
+    real weight_sums[PANEL_ROWS];    // before rounding; not finite if a score is NaN or infinity
 } block_scores;
 
 // Packs `count` queries, keys or values. False if these products cannot stand for them.
@@ -66,6 +67,7 @@ typedef bool packer(operand *to, packed from, int count, int features);
 struct fa_products {
     int numbers;                                     // in a word
     real most_error;                                 // of a score, for integers
+    int fewest_rows, fewest_keys;                    // that pay for rounding, likewise
     packer *pack_queries, *pack_keys, *pack_values;  // NULL for `real`, which needs no packing
     // `depth` counts numbers. c[key][row] from keys in a, and a panel in b.
     void (*multiply_scores)(const product *, wish_list *);

@@ -28,16 +28,50 @@ INLINE packed from_key(packed m, int64_t skipped) {
     return m;
 }
 
-// Call when a piece starts. The choice depends on the sequence, and not on how it was cut.
+// Puts a panel's rows in the order of their queries' lengths. Those that need finer products then
+// share vectors, and few vectors are multiplied twice. No bit depends on the lane that a row has.
+static void sort_panel(workspace *w, int panel) {
+    const real *queries = panel_queries(w, panel);
+    int count = rows_in_panel(w, panel);
+    // Each length's bits, which order NaN too, made distinct by the row's number.
+    signed_words orders[SCORE_VECTORS];
+    for (int v = 0; v * LANES < count; v++) {
+        vec sums[2] = {splat(0), splat(0)};
+        for (int c = 0; c + 2 <= w->problem->features; c += 2)
+            UNROLLED(i, 2) {
+                vec x = load(queries + (c + i) * PANEL_ROWS + v * LANES);
+                sums[i] = fmadd(x, x, sums[i]);
+            }
+        orders[v] = (signed_words)(sums[0] + sums[1]) & -MOST_TILE_ROWS;
+        orders[v] |= round_to_integers((floats)lane_numbers()) + v * LANES;
+    }
+    fa_row *rows = w->rows + panel * PANEL_ROWS;
+    fa_row before[PANEL_ROWS];
+    memcpy(before, rows, (size_t)count * sizeof *rows);
+    for (int v = 0; v * LANES < count; v++) {
+        signed_words places = {0};
+        for (int r = 0; r < count; r++) places -= orders[r / LANES][r % LANES] < orders[v];
+        for (int i = 0; i < fa_min(LANES, count - v * LANES); i++)
+            rows[places[i]] = before[v * LANES + i];
+    }
+    load_panel(w, panel);
+}
+
+// Call when a piece starts. The choices depend on the sequence, and not on how it was cut.
 static void start_rounding(workspace *w) {
     product_space *space = &w->products;
     const fa_problem *p = w->problem;
     const fa_sequence *s = &w->now->sequence;
     int64_t rows = fa_min(s->live_queries, s->queries) * (p->heads / p->kv_heads);
-    space->rounds = rows >= FEWEST_INTEGER_ROWS && late_scale(p) == 1;
-    for (int width = 0; width < space->widths; width++)
-        for (int panel = 0; panel * PANEL_ROWS < w->row_count; panel++)
+    space->rounds = rows >= space->integers[0]->fewest_rows && late_scale(p) == 1;
+    // Biases and Masks are read fastest, and some only, with the rows in their own order.
+    bool sorts = space->rounds && space->widths > 1 && !p->structure && !p->bias.data;
+    for (int panel = 0; panel * PANEL_ROWS < w->row_count; panel++) {
+        const fa_band *band = &w->bands[panel];
+        if (sorts && band->common_end - band->common_first >= SORTING_KEYS) sort_panel(w, panel);
+        for (int width = 0; width < space->widths; width++)
             space->queries[width][panel].stage = UNPACKED;
+    }
 }
 
 // Call when a tile's tokens are loaded.
@@ -77,19 +111,32 @@ static void multiply_for(workspace *w, const fa_products *products, product *p,
     }
 }
 
+INLINE void find_offsets_as(int vectors, real *offsets, const real *queries, const real *means,
+                            int features) {
+    vec sums[CHAINS][SCORE_VECTORS];
+    UNROLLED(i, CHAINS)
+        UNROLLED(v, vectors) sums[i][v] = splat(0);
+    const real *end = means + features;
+    for (; means + CHAINS <= end; means += CHAINS, queries += CHAINS * PANEL_ROWS)
+        UNROLLED(i, CHAINS)
+            UNROLLED(v, vectors)
+                sums[i][v] = accumulate(load(queries + i * PANEL_ROWS + v * LANES), splat(means[i]),
+                                        sums[i][v]);
+    for (; means < end; means++, queries += PANEL_ROWS)
+        UNROLLED(v, vectors)
+            sums[0][v] = fmadd(load(queries + v * LANES), splat(*means), sums[0][v]);
+    UNROLLED(v, vectors)
+        store(offsets + v * LANES, (sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v]));
+}
+
 // The rows' scores of the block's mean key.
-INLINE void find_offsets(block_scores *b, const real *queries, const real *means, int features) {
-    for (int lane = 0; lane < b->rows; lane += LANES) {
-        vec sums[CHAINS] = {splat(0), splat(0), splat(0), splat(0)};
-        const real *at = queries + lane;
-        int c = 0;
-        for (; c + CHAINS <= features; c += CHAINS, at += CHAINS * PANEL_ROWS)
-            UNROLLED(i, CHAINS)
-                sums[i] = fmadd(load(at + i * PANEL_ROWS), splat(means[c + i]), sums[i]);
-        for (; c < features; c++, at += PANEL_ROWS)
-            sums[0] = fmadd(load(at), splat(means[c]), sums[0]);
-        store(b->offsets + lane, (sums[0] + sums[1]) + (sums[2] + sums[3]));
+OUTLINE void find_offsets(block_scores *b, const real *queries, const real *means, int features) {
+    if (padded(b->rows) == PANEL_ROWS) {
+        find_offsets_as(SCORE_VECTORS, b->offsets, queries, means, features);
+        return;
     }
+    for (int lane = 0; lane < b->rows; lane += LANES)
+        find_offsets_as(1, b->offsets + lane, queries + lane, means, features);
 }
 
 // Fills in raw scores, steps and offsets. `exact` marks the rows that no integers could serve.
@@ -126,6 +173,7 @@ static void score_block(workspace *w, int panel, const tile *t, const tokens *o,
         p.a = k->words.data;
         p.b = (const char *)q->words.data;
         p.scaling.starts = q->starts;
+        p.scaling.row_starts = k->starts;
         p.scaling.steps = k->steps;
         multiply_for(w, products, &p, chosen, any_served);
         if (!any_served) find_offsets(b, queries.data, k->means, features);
@@ -213,6 +261,8 @@ static void absorb_weights(workspace *w, state s, int panel, const block_scores 
     p.rows = b->rows;
     p.depth = BLOCK_KEYS;
     p.column = 0;
+    p.scaling.starts = values->starts;
+    p.scaling.row_starts = b->weight_starts;
     p.scaling.steps = values->steps;
     p.scaling.means = values->means;
     p.scaling.factors = factors;
@@ -280,6 +330,10 @@ static bool bias_masks(const tile *t, int64_t key) {
 
 // `s` is the panel's state.
 static void absorb_rounded_tile(workspace *w, state s, int panel, const tile *t, const tokens *o) {
+    if (t->band->common_end - t->band->common_first < w->products.integers[0]->fewest_keys) {
+        absorb_tile(w, s, panel, t, o);
+        return;
+    }
     int64_t done = t->first_key;
     int64_t end = done + t->keys;
     int64_t key = fa_round_up(fa_clamp(t->band->common_first, done, end), BLOCK_KEYS);

@@ -1,4 +1,5 @@
 // The pieces of a forward pass: runs of rows, against all keys or one chunk of them.
+#include <math.h>
 #include <stdlib.h>
 
 #include "../tuning/products.h"
@@ -92,6 +93,10 @@ static int64_t count_row_pieces(const fa_plan *plan, const fa_subject *subject, 
     int64_t efficient = panels / fa_blocks(factor * EFFICIENT_ROWS, panel_rows);
     int64_t fine = fa_min((int64_t)(FINE_PIECES * shares) + 1, efficient);
     int64_t coarse = fa_min((int64_t)(COARSE_PIECES * shares / (double)chunks) + 1, panels);
+    if (plan->products.integers[0]) {
+        int64_t one_each = (int64_t)ceil(shares / (double)chunks);
+        coarse = fa_min(coarse, fa_max(one_each, panels * panel_rows / INTEGER_PIECE_ROWS));
+    }
     return fa_max(fewest, fa_max(fine, coarse));
 }
 

@@ -3,11 +3,13 @@
 
 #define VECTOR_BYTES 32
 #define STEERS_COMPILER
+#define TESTS_LANES
 #define UNSIGNED_BYTES 1
 #if defined(__AVXVNNI__) || defined(__AVX512VNNI__)
 #define SHORT_SUMS 0
 #else
 #define SHORT_SUMS 1
+#define CROSSED_SUMS 1
 #endif
 #include "integers.h"
 #include "vector.h"
@@ -36,6 +38,8 @@ INLINE vec accumulate(vec a, vec b, vec sum) {
     return sum;
 }
 
+INLINE bool any_lane(bits mask) { return !_mm256_testz_si256((__m256i)mask, (__m256i)mask); }
+
 INLINE vec in_order(vec x) {
     __asm__ volatile("" : "+x"(x));
     return x;
@@ -44,9 +48,11 @@ INLINE vec in_order(vec x) {
 INLINE void exchange(vec *a, vec *b, int bytes) {
     __m256 x = (__m256)*a, y = (__m256)*b;
     if (bytes == 16) {
-        *a = (vec)_mm256_permute2f128_ps(x, y, 0x20), *b = (vec)_mm256_permute2f128_ps(x, y, 0x31);
+        *a = (vec)_mm256_permute2f128_ps(x, y, 0x20);
+        *b = (vec)_mm256_permute2f128_ps(x, y, 0x31);
     } else if (bytes == 8) {
-        *a = (vec)_mm256_shuffle_ps(x, y, 0x44), *b = (vec)_mm256_shuffle_ps(x, y, 0xee);
+        *a = (vec)_mm256_shuffle_ps(x, y, 0x44);
+        *b = (vec)_mm256_shuffle_ps(x, y, 0xee);
     } else {
         *a = (vec)_mm256_blend_ps(x, _mm256_moveldup_ps(y), 0xaa);
         *b = (vec)_mm256_blend_ps(_mm256_movehdup_ps(x), y, 0xaa);

@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #define VECTOR_BYTES 64
+#define TESTS_LANES
 #define UNSIGNED_BYTES 1
 #ifdef __AVX512VNNI__
 #define SHORT_SUMS 0
@@ -25,10 +26,13 @@ INLINE vec minimum(vec a, vec b) { return _mm512_min_ps(a, b); }
 INLINE vec square_root(vec x) { return _mm512_sqrt_ps(x); }
 #endif
 
+INLINE bool any_lane(bits mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
+
 INLINE void exchange(vec *a, vec *b, int bytes) {
     __m512 x = (__m512)*a, y = (__m512)*b;
     if (bytes == 32) {
-        *a = (vec)_mm512_shuffle_f32x4(x, y, 0x44), *b = (vec)_mm512_shuffle_f32x4(x, y, 0xee);
+        *a = (vec)_mm512_shuffle_f32x4(x, y, 0x44);
+        *b = (vec)_mm512_shuffle_f32x4(x, y, 0xee);
     } else if (bytes == 8) {
         *a = (vec)_mm512_unpacklo_pd((__m512d)x, (__m512d)y);
         *b = (vec)_mm512_unpackhi_pd((__m512d)x, (__m512d)y);

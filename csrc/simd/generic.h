@@ -23,9 +23,11 @@ INLINE vec square_root(vec x) {
 INLINE void exchange(vec *a, vec *b, int bytes) {
     floats x = (floats)*a, y = (floats)*b;
     if (bytes == 8) {
-        *a = (vec)(floats){x[0], x[1], y[0], y[1]}, *b = (vec)(floats){x[2], x[3], y[2], y[3]};
+        *a = (vec)(floats){x[0], x[1], y[0], y[1]};
+        *b = (vec)(floats){x[2], x[3], y[2], y[3]};
     } else {
-        *a = (vec)(floats){x[0], y[0], x[2], y[2]}, *b = (vec)(floats){x[1], y[1], x[3], y[3]};
+        *a = (vec)(floats){x[0], y[0], x[2], y[2]};
+        *b = (vec)(floats){x[1], y[1], x[3], y[3]};
     }
 }
 

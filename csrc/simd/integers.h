@@ -63,6 +63,12 @@ INLINE signed_words dot_int8(words a, words b, signed_words sum);
 // the two products that a step adds to one sum must then fit in an int16 together.
 INLINE signed_words dot_int8_short(words a, words b, signed_words partial);
 
+// Where dot_int16 takes two instructions, of which the multiplication has fewer units to run on, a
+// header sets this to 1. Products then trade half of their multiplications for additions.
+#ifndef CROSSED_SUMS
+#define CROSSED_SUMS 0
+#endif
+
 // Adds a result of dot_int8_short, whose sums must fit their type, to `sum`.
 INLINE signed_words add_short_sums(signed_words partial, signed_words sum) {
     if (SHORT_SUMS) return dot_int16((words)partial, (words){0} + 0x00010001, sum);

@@ -41,10 +41,12 @@ INLINE vec accumulate(vec a, vec b, vec sum) { return in_order(fmadd(a, b, sum))
 INLINE void exchange(vec *a, vec *b, int bytes) {
     if (bytes == 8) {
         uint64x2_t x = (uint64x2_t)*a, y = (uint64x2_t)*b;
-        *a = (vec)vtrn1q_u64(x, y), *b = (vec)vtrn2q_u64(x, y);
+        *a = (vec)vtrn1q_u64(x, y);
+        *b = (vec)vtrn2q_u64(x, y);
     } else {
         uint32x4_t x = (uint32x4_t)*a, y = (uint32x4_t)*b;
-        *a = (vec)vtrn1q_u32(x, y), *b = (vec)vtrn2q_u32(x, y);
+        *a = (vec)vtrn1q_u32(x, y);
+        *b = (vec)vtrn2q_u32(x, y);
     }
 }
 

@@ -63,11 +63,16 @@ INLINE vec blend(bits mask, vec yes, vec no) {
     return (vec)((mask & (bits)yes) | (~mask & (bits)no));
 }
 
+// Whether any bit is set.
+#ifdef TESTS_LANES
+INLINE bool any_lane(bits mask);
+#else
 INLINE bool any_lane(bits mask) {
     real_bits any = 0;
     UNROLLED(i, LANES) any |= mask[i];
     return any;
 }
+#endif
 
 INLINE vec lane_numbers(void) {
     vec numbers = {0};
@@ -97,8 +102,8 @@ INLINE vec fmadd_pairs(vec a, vec b, vec c);
 INLINE vec make_pairs(vec low, vec high);
 #ifndef HAS_PAIRS  // then nothing that calls these two is ever run
 #define HAS_PAIRS 0
-INLINE vec fmadd_pairs(vec a, vec b, vec c) { return (void)a, (void)b, (void)c, splat(NAN); }
-INLINE vec make_pairs(vec low, vec high) { return (void)low, (void)high, splat(NAN); }
+INLINE vec fmadd_pairs(vec a, vec b, vec c) { return fmadd(a, b, c) * splat(NAN); }
+INLINE vec make_pairs(vec low, vec high) { return (low + high) * splat(NAN); }
 #endif
 
 // A target that is short of registers may define these two to steer the compiler.

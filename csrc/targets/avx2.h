@@ -7,7 +7,6 @@
 // Twelve of the sixteen registers accumulate.
 enum { SCORE_ROWS = 4, SCORE_VECTORS = 3, VALUE_ROWS = 6, VALUE_VECTORS = 2 };
 enum { TILE_KEYS = 128, BACKWARD_ROWS = 48, BACKWARD_KEYS = 96, HANDOVER_ROWS = FA_DOUBLE ? 4 : 8 };
-// Without VNNI, an integer product needs a register of its own.
-enum { INTEGER_SCORE_ROWS = SHORT_SUMS ? 2 : SCORE_ROWS };
+enum { VECTOR_REGISTERS = 16 };
 
 #endif

@@ -7,10 +7,18 @@ enum {
     // longer fits the cache, and a sum of 8-bit products could leave its 32 bits.
     FEWEST_INTEGER_FEATURES = 8,
     MOST_INTEGER_FEATURES = 1024,
-    // Rounding a key and its value costs about what 20 rows save on them.
-    FEWEST_INTEGER_ROWS = 48,
+    // Rounding a key and its value costs what about 30 rows save on them in 8 bits, and 60 in 16.
+    FEWEST_INT8_ROWS = 48,
+    FEWEST_INT16_ROWS = 80,
+    // Likewise, rounding a query pays from this many keys that its whole panel sees.
+    FEWEST_INT8_KEYS = 64,
+    FEWEST_INT16_KEYS = 128,
+    // Threads share a sequence's rows in pieces of at least this many, if that leaves none idle.
+    INTEGER_PIECE_ROWS = 128,
     // Each piece rounds the keys and values anew, so pieces have this many times the rows.
     INTEGER_PIECE_FACTOR = 3,
+    // A panel that sees this many keys pays for sorting its rows, which costs as much as ten do.
+    SORTING_KEYS = 640,
     // Features whose 8-bit products share two 16-bit sums. More would need coarser steps.
     SHORT_RUN_FEATURES = 64,
 };
@@ -24,6 +32,11 @@ enum {
 // A block's values share their steps, so one that is this many times as long as most of the others
 // would take their bits. Such a block is multiplied exactly.
 #define OUTLYING_VALUE 8.0f
+
+// An attention sink has most of the weight and next to no value, so the result is made of what
+// rounding would lose. A value that is this many times shorter than its block's spread is taken for
+// one, and the block is multiplied exactly.
+#define DRAINED_VALUE 3.0f
 
 // A bias under this is taken for a mask: what it pushes down may be garbage, and must set no step.
 #define MASKING_BIAS -1000.0f

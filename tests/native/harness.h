@@ -89,6 +89,9 @@ bool is_visible(const fa_problem *p, const sequence *s, int64_t head, int64_t qu
 void expect_forward(const fa_problem *p, double weight_error);
 void expect_backward(const fa_problem *p);
 
+// products.c
+void test_products(fa_type arithmetic);
+
 // elementwise.c
 void test_copy(fa_type arithmetic);
 void test_layer_pass(fa_type type);
