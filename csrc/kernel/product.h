@@ -43,6 +43,7 @@ typedef struct {
     word_kind kind;
 } form;
 
+enum { LONG_UNROLL = VECTOR_REGISTERS < 32 };  // integer kernels of few sums take longer turns
 enum { MOST_BLOCK_ROWS = 8, MOST_BLOCK_VECTORS = 8, UNROLL_DEPTH = 2 };
 typedef vec block_sums[MOST_BLOCK_ROWS][MOST_BLOCK_VECTORS];
 
@@ -52,9 +53,8 @@ INLINE bool is_crossed(word_kind kind) { return kind == INT16_PAIRS && CROSSED_S
 
 // The one instruction in which the kinds differ. Integer sums lie in a vec as they are.
 INLINE vec add_products(word_kind kind, vec a, vec b, vec sum) {
-    if (kind == INT8_QUADS)
-        return in_order((vec)dot_int8_short((words)a, (words)b, (signed_words)sum));
-    if (kind == INT16_PAIRS) return in_order((vec)dot_int16((words)a, (words)b, (signed_words)sum));
+    if (kind == INT8_QUADS) return accumulate_int8(a, b, sum);
+    if (kind == INT16_PAIRS) return accumulate_int16(a, b, sum);
     return kind == BFLOAT16_PAIRS ? fmadd_pairs(a, b, sum) : accumulate(a, b, sum);
 }
 
@@ -176,7 +176,8 @@ INLINE void multiply_block(form f, product p, int row, pacer *pace) {
     const real *a[MOST_BLOCK_ROWS];
     UNROLLED(r, f.rows) a[r] = p.a + (row + r) * p.a_row;
     const char *b = p.b;
-    const int unroll = pace || is_integer(f.kind) ? 2 * UNROLL_DEPTH : UNROLL_DEPTH;
+    const int unroll =
+        pace || (is_integer(f.kind) && LONG_UNROLL) ? 2 * UNROLL_DEPTH : UNROLL_DEPTH;
     int left = p.depth;
     for (; left >= unroll; left -= unroll) {
         UNROLLED(i, unroll) {

@@ -7,6 +7,8 @@
 #define UNSIGNED_BYTES 1
 #if defined(__AVXVNNI__) || defined(__AVX512VNNI__)
 #define SHORT_SUMS 0
+#define STEERS_INT8
+#define STEERS_INT16
 #else
 #define SHORT_SUMS 1
 #define CROSSED_SUMS 1
@@ -118,6 +120,16 @@ INLINE signed_words dot_int8(words a, words b, signed_words sum) {
 
 INLINE signed_words dot_int8_short(words a, words b, signed_words partial) {
     return dot_int8(a, b, partial);
+}
+
+INLINE vec accumulate_int8(vec a, vec b, vec sum) {
+    __asm__ volatile(FA_VNNI_PREFIX "vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
+
+INLINE vec accumulate_int16(vec a, vec b, vec sum) {
+    __asm__ volatile(FA_VNNI_PREFIX "vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
 }
 #else
 INLINE signed_words dot_int16(words a, words b, signed_words sum) {

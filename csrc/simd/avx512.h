@@ -3,9 +3,11 @@
 
 #define VECTOR_BYTES 64
 #define TESTS_LANES
+#define STEERS_INT8
 #define UNSIGNED_BYTES 1
 #ifdef __AVX512VNNI__
 #define SHORT_SUMS 0
+#define STEERS_INT16
 #else
 #define SHORT_SUMS 1
 #endif
@@ -110,6 +112,16 @@ INLINE signed_words dot_int8(words a, words b, signed_words sum) {
 INLINE signed_words dot_int8_short(words a, words b, signed_words partial) {
     return dot_int8(a, b, partial);
 }
+
+INLINE vec accumulate_int8(vec a, vec b, vec sum) {
+    __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+INLINE vec accumulate_int16(vec a, vec b, vec sum) {
+    __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
 #else
 INLINE signed_words dot_int16(words a, words b, signed_words sum) {
     return (signed_words)((words)sum + (words)multiply_int16(a, b));
@@ -122,5 +134,11 @@ INLINE signed_words dot_int8(words a, words b, signed_words sum) {
 
 INLINE signed_words dot_int8_short(words a, words b, signed_words partial) {
     return (signed_words)((shorts)partial + (shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b));
+}
+
+INLINE vec accumulate_int8(vec a, vec b, vec sum) {
+    __m512i pairs = _mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+    __asm__ volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(pairs));
+    return sum;
 }
 #endif

@@ -63,6 +63,20 @@ INLINE signed_words dot_int8(words a, words b, signed_words sum);
 // the two products that a step adds to one sum must then fit in an int16 together.
 INLINE signed_words dot_int8_short(words a, words b, signed_words partial);
 
+// dot_int8_short and dot_int16, for a micro-kernel that holds its sums as `vec`. All lanes of
+// accumulate_int8's `a` are alike. GCC copies or spills a sum whose type changes inside a loop, so
+// a header may define these to steer it.
+#ifndef STEERS_INT8
+INLINE vec accumulate_int8(vec a, vec b, vec sum) {
+    return in_order((vec)dot_int8_short((words)a, (words)b, (signed_words)sum));
+}
+#endif
+#ifndef STEERS_INT16
+INLINE vec accumulate_int16(vec a, vec b, vec sum) {
+    return in_order((vec)dot_int16((words)a, (words)b, (signed_words)sum));
+}
+#endif
+
 // Where dot_int16 takes two instructions, of which the multiplication has fewer units to run on, a
 // header sets this to 1. Products then trade half of their multiplications for additions.
 #ifndef CROSSED_SUMS

@@ -4,6 +4,7 @@
 #define VECTOR_BYTES 16
 #ifndef __clang__
 #define STEERS_COMPILER
+#define STEERS_INT8
 #endif
 #define UNSIGNED_BYTES 0
 #ifdef __ARM_FEATURE_DOTPROD
@@ -109,11 +110,28 @@ INLINE signed_words dot_int8(words a, words b, signed_words sum) {
 
 // A widening multiplication takes half a register, so the even bytes go before the odd ones. In a
 // micro-kernel, each operand is sorted once for all its products.
-INLINE signed_words dot_int8_short(words a, words b, signed_words partial) {
+INLINE int8x16_t even_bytes_first(words x) {
     const uint8x16_t order = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
-    int8x16_t x = vqtbl1q_s8((int8x16_t)a, order);
-    int8x16_t y = vqtbl1q_s8((int8x16_t)b, order);
+    return vqtbl1q_s8((int8x16_t)x, order);
+}
+
+INLINE signed_words dot_int8_short(words a, words b, signed_words partial) {
+    int8x16_t x = even_bytes_first(a);
+    int8x16_t y = even_bytes_first(b);
     int16x8_t even = vmlal_s8((int16x8_t)partial, vget_low_s8(x), vget_low_s8(y));
     return (signed_words)vmlal_high_s8(even, x, y);
+}
+#endif
+
+#ifdef STEERS_INT8
+INLINE vec accumulate_int8(vec a, vec b, vec sum) {
+#if SHORT_SUMS
+    __asm__ volatile("smlal %0.8h, %1.8b, %2.8b\n\tsmlal2 %0.8h, %1.16b, %2.16b"
+                     : "+&w"(sum)
+                     : "w"(even_bytes_first((words)a)), "w"(even_bytes_first((words)b)));
+#else
+    __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(b), "w"(a[0]));
+#endif
+    return sum;
 }
 #endif

@@ -112,6 +112,8 @@ INLINE vec make_pairs(vec low, vec high) { return (low + high) * splat(NAN); }
 INLINE vec accumulate(vec a, vec b, vec sum) { return fmadd(a, b, sum); }
 // x, computed before the next value that passes through here.
 INLINE vec in_order(vec x) { return x; }
+#else
+INLINE vec in_order(vec x);
 #endif
 
 #endif
