@@ -14,7 +14,7 @@ import dataclasses
 import functools
 import statistics
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,7 @@ from .lib.timing import Call, best_times, take_turns
 CEILINGS = targets.PRECISION_CEILINGS
 REAL_TOKENS, REAL_LAYERS = 4096, range(1, 30, 4)
 TRIAL = Shape(1, 2, 2, 512, 512, 64)  # on which a peer's half types must beat its float32
+HALF_GAIN = 0.9  # of the time, at most; some peers only widen them, and take the same
 
 
 @functools.cache
@@ -87,23 +88,30 @@ def _fast_halves(peer: str, threads: int) -> list[str]:
     """Return the half types in which a peer is faster. Most CPUs take many times as long."""
 
     def seconds(dtype: str) -> float:
-        calls = {name: x.call for name, x in _forms(peer, TRIAL.problem(dtype), threads).items()}
+        forms = _forms(peer, TRIAL.problem(dtype), threads)
+        calls = {name: form.call for name, form in forms.items()}
         return min(best_times(calls, 0, rounds=2).values(), default=np.inf)
 
     plain = seconds("float32")
-    return [dtype for dtype in HALVES if seconds(dtype) < plain]
+    return [dtype for dtype in HALVES if seconds(dtype) < HALF_GAIN * plain]
 
 
-def _peers(problem: Problem, exact: Array, args: argparse.Namespace) -> dict[str, Any]:
-    """Return the call and the error of each form that keeps one of the ceilings."""
+class Rival(NamedTuple):
+    form: Form  # whole, because it keeps a peer's buffers alive
+    error: float
+    in_half: bool
+
+
+def _peers(problem: Problem, exact: Array, args: argparse.Namespace) -> dict[str, Rival]:
+    """Return each form that keeps one of the ceilings."""
     found = {}
     for peer in args.peers:
         for dtype in None, *_fast_halves(peer, args.threads):
             given = _in_type(problem, dtype) if dtype else problem
             for name, form in _forms(peer, given, args.threads).items():
                 label = f"{PEERS[peer].title}: {name}{f', {dtype}' if dtype else ''}"
-                found[label] = form.call, _error(form, exact), dtype
-    return {label: x for label, x in found.items() if x[1] <= max(CEILINGS.values())}
+                found[label] = Rival(form, _error(form, exact), bool(dtype))
+    return {label: x for label, x in found.items() if x.error <= max(CEILINGS.values())}
 
 
 def _row(name: str, args: argparse.Namespace) -> Record:
@@ -128,12 +136,12 @@ def _row(name: str, args: argparse.Namespace) -> Record:
         (B, H, L, D), Hkv = problem.q.shape, problem.k.shape[1]
         twin = Shape(B, H, Hkv, L, L, D, causal=True).problem()
         calls |= {f"{precision} random": _at(twin, precision).call for precision in lower}
-    calls |= {label: call for label, (call, *_) in peers.items()}
+    calls |= {label: rival.form.call for label, rival in peers.items()}
     samples = take_turns(calls, args.seconds, rounds=args.rounds, peers=peers)
     times = {label: min(seconds) for label, seconds in samples.items()}
 
     def figures(precision: str) -> Record:
-        rivals = [label for label, x in peers.items() if x[1] <= CEILINGS[precision]]
+        rivals = [label for label, x in peers.items() if x.error <= CEILINGS[precision]]
         best, seconds = min(rivals, key=times.__getitem__, default=None), times[precision]
         peak, random = (times.get(f"{precision} {what}") for what in ("peak", "random"))
         return {
@@ -145,7 +153,7 @@ def _row(name: str, args: argparse.Namespace) -> Record:
             "lead": best and times[best] / seconds,
         }
 
-    in_float32 = {label: t for label, t in times.items() if not peers.get(label, [None])[-1]}
+    in_float32 = {x: t for x, t in times.items() if not (x in peers and peers[x].in_half)}
     record = judged(name, in_float32, targets.NONE, work if name in WORKLOADS else None)
     return record | {"precisions": {precision: figures(precision) for precision in lower}}
 

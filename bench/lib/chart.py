@@ -29,7 +29,7 @@ _MARKS = {
 def _leads(row: Record) -> dict[str, float]:
     """Return the lead of each precision. One that changes no bit of the result has none."""
     lower = row.get("precisions", {}).items()
-    return {"highest": row["lead"] or 0} | {name: x["lead"] for name, x in lower if x["error"]}
+    return {"highest": row["lead"]} | {name: x["lead"] for name, x in lower if x["error"]}
 
 
 def _panel(axes: Axes, run: Record, right: float) -> None:
@@ -74,7 +74,7 @@ def _panel(axes: Axes, run: Record, right: float) -> None:
 def draw(runs: Sequence[Record], path: Path) -> None:
     height = 1.7 + 0.3 * max(len(run["rows"]) for run in runs)
     figure = Figure(figsize=(2.6 + 4.8 * len(runs), height), layout="constrained")
-    leads = [_leads(row).values() for run in runs for row in run["rows"]]
+    leads = [_leads(row).values() for run in runs for row in run["rows"] if row["lead"]]
     right = max(max(*x, 1) * (1.05 + 0.22 * len(x)) for x in leads)  # with room for the labels
     legend = {}
     for axes, run in zip(figure.subplots(1, len(runs), squeeze=False)[0], runs, strict=True):
