@@ -79,6 +79,26 @@ def test_generate_prints_text_and_speed(name, prompt, answer):
     assert re.search(r"generation: \d+\.\d tokens/s", done.stdout)
 
 
+@pytest.mark.parametrize("name", ["distilgpt2", "smollm2"])
+def test_each_continuation_is_as_if_alone(name):
+    generate = example("generate.py")
+    model, tokenizer, end = generate.load(name)
+    prompt = tokenizer.encode(model.template.format("What is 2 + 2?")).ids
+    steps = list(generate.continue_several(model, prompt, 12, end, 3))
+    assert len(set(steps[0].values())) == 3
+    for number in range(3):
+        first, *rest = (step[number] for step in steps if number in step)
+        assert first == end or rest == list(generate.generate(model, [*prompt, first], 11, end))
+
+
+def test_generate_takes_a_cache_type_and_continuations():
+    options = "--model", "distilgpt2", "--tokens", "4", "--cache", "int8", "--continuations", "2"
+    done = command("generate.py", "1, 2, 3, 4, 5, " * 20 + "1, 2,", *options)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(" 3, 4,") and "--- continuation 2" in done.stdout
+    assert "MB of int8" in done.stdout
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [([""], "has 0 tokens"), (["a " * 1100], "1 to 1023"), (["--tokens", "0"], "at least 1")],
