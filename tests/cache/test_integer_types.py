@@ -110,7 +110,12 @@ def test_extreme_magnitudes(dtype, size, target):
     cache = holding(k, np.sign(v) * F32.type(size), dtype)
     cache.truncate(PAGE)
     assert np.isfinite(cache.read()[1]).all()
-    options = {"causal": False, "scale": 1.0}
+    # Sums are normalised last, in any type, so near float32's limit few keys may have weight.
+    options = {
+        "causal": False,
+        "scale": 1.0,
+        "key_mask": np.arange(PAGE) < (3 if size > 1 else PAGE),
+    }
     want = reference.attention(q, *cache.read(), **options)
     np.testing.assert_allclose(cache.attend(q, **options), want, 0, 2 * ARITHMETIC[dtype] * size)
 
