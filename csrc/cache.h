@@ -8,9 +8,10 @@
 //
 // A page holds FA_PAGE_TOKENS tokens of every head, head after head. One head of a float page is
 //
-//   | keys [feature][token] | values [token][feature] |
+//   | keys [token][feature] | values [token][feature] |
 //
-// and coding.h has that of a coded page. In a coded cache the newest pages are float32.
+// which is read as plain arrays are, and takes a new token in two short copies. coding.h has that
+// of a coded page. In a coded cache the newest pages are float32.
 #ifndef FASTATTN_CACHE_H
 #define FASTATTN_CACHE_H
 
@@ -85,7 +86,7 @@ static inline char *fa_page_at(const fa_page_list *list, int64_t number) {
 }
 
 // A page's first `tokens`, with no trace of the others. A float page is saved as
-// [head] | keys [feature][tokens] | values [tokens][feature] |, and a coded one as it is.
+// [head] | keys [tokens][feature] | values [tokens][feature] |, and a coded one as it is.
 ptrdiff_t fa_saved_bytes(const fa_cache_format *format, bool coded, int tokens);
 void fa_save_page(const fa_cache_format *format, bool coded, int tokens, const char *page,
                   char *to);

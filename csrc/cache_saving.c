@@ -15,11 +15,9 @@ static void copy_tokens(const fa_cache_format *f, int tokens, char *to, int to_r
                         const char *from, int from_room) {
     ptrdiff_t size = fa_type_size(f->type);
     for (int64_t head = 0; head < f->kv_heads; head++) {
-        for (int feature = 0; feature < f->features; feature++) {
-            memcpy(to, from, (size_t)(tokens * size));
-            to += to_room * size;
-            from += from_room * size;
-        }
+        memcpy(to, from, (size_t)(tokens * size * f->features));
+        to += to_room * size * f->features;
+        from += from_room * size * f->features;
         memcpy(to, from, (size_t)(tokens * size * f->value_features));
         to += to_room * size * f->value_features;
         from += from_room * size * f->value_features;

@@ -70,7 +70,7 @@ static fa_status run_wave(wave *w) {
     fa_job job = {.work = w->work,
                   .context = &w->pending,
                   .tasks = w->pending.count * f->kv_heads,
-                  .scratch_bytes = converts ? (size_t)fa_head_bytes(f, false) : 0,
+                  .scratch_bytes = converts ? 2 * (size_t)fa_head_bytes(f, false) : 0,
                   .runner = w->pending.tokens->runner};
     int64_t elements = tokens * f->kv_heads * (f->features + f->value_features);
     int threads = (int)fa_clamp(elements / FA_COPY_ELEMENTS_PER_THREAD, 1, job.runner.threads);

@@ -55,6 +55,7 @@ struct fa_plan {
     int64_t count, capacity;
     int64_t most_rows, most_keys;  // of any task; the rows are those of all its KV heads
     int most_kv_heads;
+    double unit_keys;  // that the pieces read for each unit
     fa_survey survey;
 
     // Forward.

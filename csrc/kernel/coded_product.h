@@ -21,6 +21,7 @@ enum {
     RUN_LINES = 128,
     // Words between two requests for memory. In int4, 4 * 4 * 127 * 15 fits in a short sum.
     STEP_WORDS = 4,
+    SCALE_BYTES = 6,  // of one line, at most
 };
 
 // Up to RUN_LINES of `a`, for some rows:  c = base + unit * (sum of multiplier * code).
@@ -71,7 +72,7 @@ INLINE void scale_rows(int rows, const coded_product *p, int first, int count,
 
 // `middle` is multiplied by the rounded numbers too, or their errors would not cancel.
 INLINE void round_rows(fa_coding coding, int rows, rounded_rows *to, const coded_product *p,
-                       int first, int count) {
+                       int first, int count, pacer *pace) {
     const real most = coding == FA_CODED_INT8 ? INT16_MAX : INT8_MAX;
     real scaled[CODED_PASS_ROWS][RUN_LINES + LANES];
     vec top[CODED_PASS_ROWS];
@@ -86,6 +87,7 @@ INLINE void round_rows(fa_coding coding, int rows, rounded_rows *to, const coded
         total[r] = (words){0};
     }
     for (int i = 0; i < count; i += 2 * LANES) {
+        keep_pace(pace, 2 * LANES * SCALE_BYTES);
         UNROLLED(r, rows) {
             signed_words x = round_to_integers(load(scaled[r] + i) * inverse[r]);
             signed_words y = round_to_integers(load(scaled[r] + i + LANES) * inverse[r]);
@@ -119,6 +121,7 @@ INLINE void multiply_word(coded_form f, coded_sums sums, const char *multipliers
             words all = load_words(codes + v * VECTOR_BYTES);
             x[v] = !wide ? nibble_quad(all, odd) : odd ? odd_bytes(all) : even_bytes(all);
         }
+        OPAQUE(codes);  // loading the words again costs less than holding them
         UNROLLED(r, f.rows) {
             words a = splat_word(multipliers + r * 2 * RUN_LINES + 4 * odd);
             UNROLLED(v, f.vectors)
@@ -127,15 +130,19 @@ INLINE void multiply_word(coded_form f, coded_sums sums, const char *multipliers
     }
 }
 
-INLINE void multiply_words(coded_form f, int count, coded_sums sums, const char *multipliers,
-                           const char *codes, ptrdiff_t stride) {
+// Up to STEP_WORDS words. Unrolling this would make GCC move the sums between registers.
+INLINE void multiply_words(coded_form f, int count, coded_sums sums, const char **multipliers,
+                           const char **codes, ptrdiff_t stride) {
     bool in_shorts = SHORT_SUMS && f.coding == FA_CODED_INT4;
-    coded_sums partial = {0};
-    UNROLLED(i, count) {
-        multiply_word(f, in_shorts ? partial : sums, multipliers + 8 * i, codes);
-        codes += stride;
-        OPAQUE(codes);
-    }
+    coded_sums partial;
+    UNROLLED(r, f.rows)
+        UNROLLED(v, f.vectors) partial[r][v] = (signed_words){0};
+    const char *end = *multipliers + 8 * count;
+    do {
+        multiply_word(f, in_shorts ? partial : sums, *multipliers, *codes);
+        *multipliers += 8;
+        *codes += stride;
+    } while (*multipliers != end);
     if (!in_shorts) return;
     UNROLLED(r, f.rows)
         UNROLLED(v, f.vectors) sums[r][v] = add_short_sums(partial[r][v], sums[r][v]);
@@ -146,17 +153,16 @@ INLINE void multiply_columns(coded_form f, const coded_product *p, const rounded
                              const char *codes, int count, int column, pacer *pace) {
     const ptrdiff_t stride = 4 * (ptrdiff_t)p->m.columns;
     const char *multipliers = a->multipliers[0];
-    coded_sums sums = {0};
+    coded_sums sums;
+    UNROLLED(r, f.rows)
+        UNROLLED(v, f.vectors) sums[r][v] = (signed_words){0};
     codes += 4 * column;
-    for (; count >= STEP_WORDS; count -= STEP_WORDS) {
+    do {
+        int step = count < STEP_WORDS ? count : STEP_WORDS;
         keep_pace(pace, STEP_WORDS * f.vectors * VECTOR_BYTES);
-        multiply_words(f, STEP_WORDS, sums, multipliers, codes, stride);
-        multipliers += 8 * STEP_WORDS;
-        codes += STEP_WORDS * stride;
-    }
-    if (count) keep_pace(pace, count * f.vectors * VECTOR_BYTES);
-    for (; count; count--, multipliers += 8, codes += stride)
-        multiply_words(f, 1, sums, multipliers, codes, stride);
+        multiply_words(f, step, sums, &multipliers, &codes, stride);
+        count -= step;
+    } while (count);
     UNROLLED(r, f.rows) {
         UNROLLED(v, f.vectors) {
             real *c = p->c + r * p->c_row + column + v * LANES;
@@ -171,8 +177,7 @@ INLINE void multiply_rows(fa_coding coding, int rows, coded_product p, pacer *pa
     for (int first = 0; first < p.m.lines; first += RUN_LINES) {
         int lines = (int)fa_min(RUN_LINES, p.m.lines - first);
         rounded_rows a;
-        keep_pace(pace, lines * (int)(fa_type_size(p.m.centre_type) + 2));
-        round_rows(coding, rows, &a, &p, first, lines);
+        round_rows(coding, rows, &a, &p, first, lines, pace);
         const char *codes = p.head + p.m.words + 4 * (ptrdiff_t)(first / depth) * p.m.columns;
         int count = (int)fa_blocks(lines, depth);
         int column = 0;
@@ -186,23 +191,33 @@ INLINE void multiply_rows(fa_coding coding, int rows, coded_product p, pacer *pa
     }
 }
 
-INLINE void multiply_coded(fa_coding coding, coded_product p, int rows, pacer *shared) {
-    pacer pace = *shared;
+// A function for each coding and number of rows. Apart, each gets all the registers.
+#define DEFINE_CODED_PASS(coding, rows)                                  \
+    static void coding##_##rows(const coded_product *p, pacer *shared) { \
+        pacer pace = *shared;                                            \
+        multiply_rows(FA_##coding, rows, *p, &pace);                     \
+        *shared = pace;                                                  \
+    }
+#define DEFINE_CODED_PASSES(coding) \
+    DEFINE_CODED_PASS(coding, 1)    \
+    DEFINE_CODED_PASS(coding, 2)    \
+    DEFINE_CODED_PASS(coding, 3)    \
+    DEFINE_CODED_PASS(coding, 4)
+
+DEFINE_CODED_PASSES(CODED_INT8)
+DEFINE_CODED_PASSES(CODED_INT4)
+
+static void (*const CODED_PASSES[][CODED_PASS_ROWS])(const coded_product *, pacer *) = {
+    [FA_CODED_INT8] = {CODED_INT8_1, CODED_INT8_2, CODED_INT8_3, CODED_INT8_4},
+    [FA_CODED_INT4] = {CODED_INT4_1, CODED_INT4_2, CODED_INT4_3, CODED_INT4_4},
+};
+
+INLINE void multiply_coded(fa_coding coding, coded_product p, int rows, pacer *pace) {
     for (; rows > 0; rows -= CODED_PASS_ROWS) {
-        UNROLLED(i, CODED_PASS_ROWS)
-            if (fa_min(rows, CODED_PASS_ROWS) == i + 1) multiply_rows(coding, i + 1, p, &pace);
+        CODED_PASSES[coding][fa_min(rows, CODED_PASS_ROWS) - 1](&p, pace);
         p.a += CODED_PASS_ROWS * p.a_row;
         p.c += CODED_PASS_ROWS * p.c_row;
     }
-    *shared = pace;
-}
-
-OUTLINE void multiply_int8(const coded_product *p, int rows, pacer *pace) {
-    multiply_coded(FA_CODED_INT8, *p, rows, pace);
-}
-
-OUTLINE void multiply_int4(const coded_product *p, int rows, pacer *pace) {
-    multiply_coded(FA_CODED_INT4, *p, rows, pace);
 }
 
 INLINE coded_product score_product(fa_coding coding, coded_page page, const real *queries,
@@ -212,40 +227,41 @@ INLINE coded_product score_product(fa_coding coding, coded_page page, const real
                            .a = queries,
                            .a_row = padded(page.features),
                            .c = scores,
-                           .c_row = FA_FEW_KEYS};
+                           .c_row = FA_FEW_KEYS,
+                           .adds = false};
 }
 
 INLINE coded_product value_product(fa_coding coding, coded_page page, const real *weights,
-                                   real *out) {
+                                   real *out, bool resumes) {
     return (coded_product){.head = page.data,
                            .m = fa_coded_values(coding, page.features, page.value_features),
                            .a = weights,
                            .a_row = FA_FEW_KEYS,
                            .c = out,
                            .c_row = padded(page.value_features),
-                           .adds = true};
+                           .adds = resumes};
 }
 
 static void score_int8(coded_page page, const real *queries, int rows, real *scores, pacer *pace) {
     coded_product p = score_product(FA_CODED_INT8, page, queries, scores);
-    multiply_int8(&p, rows, pace);
+    multiply_coded(FA_CODED_INT8, p, rows, pace);
 }
 
 static void score_int4(coded_page page, const real *queries, int rows, real *scores, pacer *pace) {
     coded_product p = score_product(FA_CODED_INT4, page, queries, scores);
-    multiply_int4(&p, rows, pace);
+    multiply_coded(FA_CODED_INT4, p, rows, pace);
 }
 
-static void add_int8_values(coded_page page, const real *weights, int rows, real *out,
+static void add_int8_values(coded_page page, const real *weights, int rows, real *out, bool resumes,
                             pacer *pace) {
-    coded_product p = value_product(FA_CODED_INT8, page, weights, out);
-    multiply_int8(&p, rows, pace);
+    coded_product p = value_product(FA_CODED_INT8, page, weights, out, resumes);
+    multiply_coded(FA_CODED_INT8, p, rows, pace);
 }
 
-static void add_int4_values(coded_page page, const real *weights, int rows, real *out,
+static void add_int4_values(coded_page page, const real *weights, int rows, real *out, bool resumes,
                             pacer *pace) {
-    coded_product p = value_product(FA_CODED_INT4, page, weights, out);
-    multiply_int4(&p, rows, pace);
+    coded_product p = value_product(FA_CODED_INT4, page, weights, out, resumes);
+    multiply_coded(FA_CODED_INT4, p, rows, pace);
 }
 #endif
 

@@ -13,8 +13,16 @@
 // One row alone outruns main memory, until the CPU drops its prefetches and it stalls. Computing it
 // as two keeps a pace that memory can follow, and changes no bit.
 INLINE int computed_rows(const workspace *w) {
-    bool outruns = w->from_memory && VECTOR_BYTES > 16 && w->problem->k.type == REAL_TYPE;
+    bool outruns = reads_memory(w) && VECTOR_BYTES > 16 && w->problem->k.type == REAL_TYPE;
     return w->head_rows == 1 && outruns ? 2 : w->head_rows;
+}
+
+// What the products tell the pacer for each token of one side.
+INLINE int64_t work_of_token(const workspace *w, side which) {
+    bool narrow = w->few.sides[which] == NARROW;
+    int passes = narrow ? w->head_rows : count_passes(w->few.pass_rows);
+    int64_t bytes = padded(w->now->source.sides[which].columns) * (int64_t)sizeof(real);
+    return w->kv_heads * passes * bytes;
 }
 
 // Sets the piece's pace, and whether it goes in stages. Neither changes a bit.
@@ -24,9 +32,8 @@ static void plan_reading(workspace *w) {
     few->pass_rows = computed_rows(w);
     few->ahead_first = 0;
     few->ahead_end = 0;
-    int64_t feature_work = w->kv_heads * count_passes(few->pass_rows) * (int64_t)sizeof(real);
-    few->key_work = feature_work * p->features;
-    few->value_work = feature_work * w->out_stride;
+    few->key_work = work_of_token(w, KEYS);
+    few->value_work = work_of_token(w, VALUES);
     int64_t key_bytes = w->kv_heads * p->features * fa_type_size(p->k.type);
     int64_t value_bytes = w->kv_heads * p->value_features * fa_type_size(p->v.type);
     few->stage_keys = 0;
@@ -35,7 +42,7 @@ static void plan_reading(workspace *w) {
         few->coded_work = passes * fa_blocks(p->paging.coded_bytes, p->paging.page_keys);
     } else if ((key_bytes + value_bytes) * FA_FEW_KEYS > WHOLE_TILE_BYTES) {
         int64_t keys = STAGE_BYTES / fa_max(key_bytes, value_bytes);
-        few->stage_keys = (int)fa_clamp(keys & -DOT_GROUP, DOT_GROUP, FA_FEW_KEYS);
+        few->stage_keys = (int)fa_clamp(keys & -GROUP, GROUP, FA_FEW_KEYS);
     }
 }
 
@@ -56,6 +63,10 @@ static void start_few(workspace *w) {
     }
     vec scale = splat(early_scale(p));
     for (real *at = w->queries; at < end; at += LANES) store(at, load(at) * scale);
+    for (int head = 0; head < w->kv_heads; head++)
+        weave_queries(w->few.queries + head * w->few.pass_rows * stride,
+                      w->queries + head * w->head_rows * stride, result_stride(w, stride),
+                      w->few.pass_rows, (int)stride);
 }
 
 INLINE tile few_tile(const workspace *w) {
@@ -95,8 +106,8 @@ static pacer score_few(workspace *w, const walk *path, const tile *t) {
 // Narrows first..end to the keys of a tile that some row sees. Padding then never enters the
 // product, whatever it holds. That changes no bit when values are summed token by token.
 static void skip_hidden_ends(const workspace *w, const tile *t, int *first, int *end) {
-    if (w->few.sides[VALUES].by_features || w->problem->paging.coding != FA_UNCODED) return;
     if (!t->biased && tile_is_whole(t)) return;
+    if (w->few.sides[VALUES] == NARROW || w->problem->paging.coding != FA_UNCODED) return;
     while (*first < *end && !is_seen(t, t->scores, *first)) ++*first;
     while (*first < *end && !is_seen(t, t->scores, *end - 1)) --*end;
 }
@@ -117,15 +128,14 @@ OUTLINE void weigh_rows(const tile *t, state s, real *decay) {
 
 // out = decay * out + sums
 static void join_sums(workspace *w, state s, const real *decay) {
+    const int features = w->out_stride;
+    const bool started = w->started[0];
     for (int r = 0; r < w->row_count; r++) {
         real *out = s.out + (ptrdiff_t)r * w->out_stride;
-        const real *sums = w->few.sums + (ptrdiff_t)r * w->few.sums_row;
-        if (!w->started[0]) {
-            memcpy(out, sums, sizeof(real) * (size_t)w->out_stride);
-            continue;
-        }
-        for (int c = 0; c < w->out_stride; c += LANES)
-            store(out + c, fmadd(load(out + c), splat(decay[r]), load(sums + c)));
+        const real *sums = w->few.sums + (ptrdiff_t)r * w->out_stride;
+        vec factor = splat(decay[r]);
+        for (int c = 0; c < features; c += LANES)
+            store(out + c, started ? fmadd(load(out + c), factor, load(sums + c)) : load(sums + c));
     }
     w->started[0] = true;
 }
@@ -134,13 +144,14 @@ static void absorb_few(workspace *w, state s, const tile *t, pacer *pace) {
     int first = 0;
     int end = t->keys;
     skip_hidden_ends(w, t, &first, &end);
+    if (first == end) return;
     if (w->careful) remember_scores(t);
     row_values decay;
     weigh_rows(t, s, decay);
     if (w->problem->dropout) drop(t, t->scores);
 
     multiply_weights(w, t, first, end, false, pace);
-    bool again = w->careful && !all_finite(w->few.sums, (ptrdiff_t)t->row_count * w->few.sums_row);
+    bool again = w->careful && !all_finite(w->few.sums, (ptrdiff_t)t->row_count * w->out_stride);
     if (again) multiply_weights(w, t, first, end, true, pace);
     join_sums(w, s, decay);
     if (again) add_non_finite(w, t, s.out);

@@ -8,6 +8,11 @@
 
 #include "state.h"
 
+// Sequences that share pages take turns on them, so most of those are in cache.
+INLINE bool reads_memory(const workspace *w) {
+    return w->from_memory && !w->now->task.piece->family;
+}
+
 // Some tokens of some KV heads. There may be none.
 typedef struct {
     const source *from;
@@ -36,7 +41,7 @@ static void list_whole(itinerary *route, stretch s, side first) {
     const fa_problem *p = s.from->problem;
     side last = last_side_to_fetch(s.from);
     bool alike = first != last && p->features == p->value_features && p->k.type == p->v.type;
-    for (side which = first; which <= last; which++) {
+    for (side which = first; s.count && which <= last; which++) {
         list_tokens(route, s.from, which, s.heads, s.first, s.count, alike ? STRANDS / 2 : STRANDS);
         if (!alike) finish_leg(route);
     }
@@ -61,20 +66,20 @@ static int head_start(const itinerary *route) {
 }
 
 static pacer pace_during(const workspace *w, const walk *path, const tile *t) {
-    if (!w->looks_ahead) return (pacer){0};
+    if (!w->looks_ahead) return idle_pacer();
     const few_space *few = &w->few;
     const source *from = &w->now->source;
-    bool coded =
-        from->pages && t->first_key < from->pages->coded_end * w->problem->paging.page_keys;
+    bool coded = is_coded(from, t->first_key);
     int64_t work = few->value_work + (few->ahead ? 0 : few->key_work);
     work = fa_max(1, t->keys * (coded ? few->coded_work : work));
     stretch next = tile_after(w, path);
+    if (next.count < GROUP && !few->stage_keys) return idle_pacer();  // not worth its time
     itinerary *route = few->route;
     clear_itinerary(route);
     if (!few->stage_keys || few->ahead) {
         list_whole(route, next, few->ahead ? VALUES : KEYS);
         finish_leg(route);
-        return start_pacer(route, 0, route->rounds, work);
+        return start_pacer(route, 0, route->rounds, work, reads_memory(w));
     }
     stretch now = {from, w->kv_heads, t->first_key, t->keys};
     for (side which = KEYS; which <= last_side_to_fetch(from); which++)
@@ -82,12 +87,12 @@ static pacer pace_during(const workspace *w, const walk *path, const tile *t) {
     int64_t rounds = route->rounds;
     int first_leg = head_start(route);
     list_stages(few, next, KEYS, few->stage_keys);
-    return start_pacer(route, first_leg, rounds, work);
+    return start_pacer(route, first_leg, rounds, work, reads_memory(w));
 }
 
-// For score_ahead: each feature of `count` keys, in the order in which `combine` reads them.
+// For score_ahead: each feature of `count` keys, in the order in which dot_turned reads them.
 static pacer pace_features(const workspace *w, int64_t first, int count) {
-    if (!w->looks_ahead || w->kv_heads > 1) return (pacer){0};
+    if (!w->looks_ahead || w->kv_heads > 1) return idle_pacer();
     itinerary *route = w->few.route;
     matrix k = run_at(&w->now->source, KEYS, first, count).floats;
     clear_itinerary(route);
@@ -95,7 +100,8 @@ static pacer pace_features(const workspace *w, int64_t first, int count) {
         for (int c = lane_of_leaf(leaf); c < k.columns; c += LANES)
             add_strand(route, (uintptr_t)(k.data + c * k.column), count * k.row);
     finish_leg(route);
-    return start_pacer(route, route->count / LANES, route->rounds, count * w->few.key_work);
+    return start_pacer(route, route->count / LANES, route->rounds, count * w->few.key_work,
+                       reads_memory(w));
 }
 
 #endif

@@ -1,4 +1,4 @@
-// The two products of a few-query tile, run by run. The tile's rows belong to one KV head or to
+// The two products of a few-query tile, step by step. The tile's rows belong to one KV head or to
 // several, one after the other. Where tokens come first in memory, all those heads take a stage of
 // tokens before any takes the next, so that memory is read in order:
 //
@@ -10,104 +10,148 @@
 
 #include "state.h"
 
-// The tokens from `first` on that are to be multiplied next, and how.
+// Some tokens of one side, which are multiplied in one go.
 typedef struct {
     int64_t first;
-    run run;  // its count is that of the whole step, which spans several runs if it is packed
-    bool in_place, by_features;
+    int count;
+    bool in_place;              // few.groups has their addresses for the first head
+    const page_format *format;  // NULL, or they are the whole of `page`, which is read in place
+    coded_page page;
 } step;
 
-// A step of up to `left` tokens. All but a tile's last end on a whole group of columns, where the
-// product needs that.
-INLINE step next_step(const workspace *w, side which, int64_t first, int left) {
+// Takes up to `left` tokens, from `first` on.
+INLINE step next_step(const workspace *w, side which, int64_t first, int left, bool must_pack) {
     const few_space *few = &w->few;
-    reading how = few->sides[which];
-    if (few->stage_keys && !how.by_features) left = (int)fa_min(left, few->stage_keys);
-    step s = {first, run_at(&w->now->source, which, first, left), how.in_place, how.by_features};
-    if (s.run.format) {
-        bool offered = which == KEYS ? !!s.run.format->score : !!s.run.format->add_values;
-        s.in_place = offered && s.run.count == w->problem->paging.page_keys;
-        s.by_features = false;
+    const source *from = &w->now->source;
+    step s = {.first = first, .count = left};
+    if (is_coded(from, first)) {
+        run r = run_at(from, which, first, left);
+        s.count = r.count;
+        s.page = r.page;
+        if (r.count == w->problem->paging.page_keys && r.format->score) s.format = r.format;
         return s;
     }
-    if (!s.in_place || !s.run.floats.row) {  // a missing page has no strides
-        s.in_place = false;
-        // Packing joins runs, unless the next one may be coded.
-        if (w->problem->paging.coding == FA_UNCODED) s.run.count = (int)fa_min(left, FA_FEW_KEYS);
-        return s;
-    }
-    if (which == VALUES) return s;
-    bool may_end_anywhere = !s.by_features || padded(left) <= s.run.room;
-    if (s.run.count == left && may_end_anywhere) return s;
-    s.in_place = s.run.count >= DOT_GROUP;
-    s.run.count = s.in_place ? s.run.count & -DOT_GROUP : (int)fa_min(left, DOT_GROUP);
+    if (few->stage_keys) s.count = (int)fa_min(s.count, few->stage_keys);
+    bool may_stay = few->sides[which] == IN_PLACE && !must_pack;
+    int found = may_stay ? find_groups(few->groups, from, which, first, s.count) : 0;
+    s.in_place = found;
+    s.count = found ? found : (int)fa_min(s.count, BLOCK_TOKENS);
     return s;
 }
 
-// Points a product's `b` at the step's tokens of one head, which it packs if need be.
+// Points a product at the step's tokens of one head, which it packs if need be.
 INLINE void find_operand(thin_product *p, const workspace *w, side which, const step *s, int head) {
-    const matrix *m = &s->run.floats;
+    const matrix *m = &w->now->source.sides[which];
+    p->groups = w->few.groups;
+    p->count = s->count;
+    p->features = padded(m->columns);
     if (s->in_place) {
-        p->b = m->data + head * s->run.head;
-        p->b_type = m->type;
-        p->b_row = s->by_features ? m->column : m->row;
+        p->offset = (uintptr_t)(head * head_stride(w->problem, which));
+        p->stride = m->row;
+        p->type = m->type;
         return;
     }
     source from = later_head(w->now->source, head);
     real *to = which == KEYS ? w->keys : w->values;
-    int stride = s->by_features ? padded(s->run.count) + LANES : padded(m->columns);
-    if (s->by_features)
-        pack_by_features(to, stride, &from, which, s->first, s->run.count);
-    else
-        pack_tokens(by_rows(to, stride), &from, which, s->first, s->run.count);
-    p->b = (const char *)to;
-    p->b_type = REAL_TYPE;
-    p->b_row = stride * (ptrdiff_t)sizeof(real);
+    pack_tokens(by_rows(to, p->features), &from, which, s->first, s->count);
+    p->stride = p->features * (ptrdiff_t)sizeof(real);
+    list_groups(w->few.groups, (uintptr_t)to, p->stride, s->count);
+    p->offset = 0;
+    p->type = REAL_TYPE;
 }
 
-// A product for the rows of one head. A row that is computed twice is in both places.
-INLINE thin_product product_for(const workspace *w, int head, const real *a, ptrdiff_t a_row,
-                                real *c, ptrdiff_t c_row) {
-    bool twice = w->few.pass_rows > w->head_rows;
-    return (thin_product){.a = a + head * w->head_rows * a_row,
-                          .c = c + head * w->head_rows * c_row,
-                          .a_row = twice ? 0 : a_row,
-                          .c_row = twice ? 0 : c_row,
-                          .rows = w->few.pass_rows};
+// The stride of a product's results, which drops those of a row that is computed twice.
+INLINE ptrdiff_t result_stride(const workspace *w, ptrdiff_t stride) {
+    return w->few.pass_rows > w->head_rows ? 0 : stride;
 }
 
-// Writes the dot products of the piece's rows with `count` keys, to scores[row * stride + key].
-static void multiply_keys(const workspace *w, int64_t first, int count, real *scores,
-                          ptrdiff_t stride, pacer *pace) {
-    int features = (int)w->problem->features;
+INLINE const real *woven_queries(const workspace *w, int head) {
+    return w->few.queries + head * w->few.pass_rows * padded(w->problem->features);
+}
+
+static void multiply_keys_by_tokens(const workspace *w, int64_t first, int count, real *scores,
+                                    ptrdiff_t stride, pacer *pace) {
+    thin_product p = {.c_row = result_stride(w, stride), .rows = w->few.pass_rows};
     for (int done = 0; done < count;) {
-        step s = next_step(w, KEYS, first + done, count - done);
-        real *to = scores + done;
-        done += s.run.count;
-        if (s.run.format && s.in_place) {
+        step s = next_step(w, KEYS, first + done, count - done, false);
+        if (s.format) {
             FA_ASSERT(w->kv_heads == 1 && stride == FA_FEW_KEYS);
-            s.run.format->score(s.run.page, w->queries, w->row_count, to, pace);
+            s.format->score(s.page, w->queries, w->row_count, scores + done, pace);
+        }
+        for (int head = 0; !s.format && head < w->kv_heads; head++) {
+            find_operand(&p, w, KEYS, &s, head);
+            p.a = woven_queries(w, head);
+            p.c = scores + head * w->head_rows * stride + done;
+            dot(&p, pace);
+        }
+        done += s.count;
+    }
+}
+
+// Whole groups of keys are read feature by feature. Any others are packed, and go token by token.
+static void multiply_turned_keys(const workspace *w, int64_t first, int count, real *scores,
+                                 ptrdiff_t stride, pacer *pace) {
+    turned_product p = {.c_row = result_stride(w, stride),
+                        .rows = w->few.pass_rows,
+                        .features = (int)w->problem->features,
+                        .stack = w->few.stack,
+                        .level = PASS_ROWS * stride};
+    for (int done = 0; done < count; done += p.count) {
+        run r = run_at(&w->now->source, KEYS, first + done, count - done);
+        p.count = r.count & -GROUP;
+        if (!p.count || !r.floats.row) {  // a missing page has no strides
+            p.count = (int)fa_min(count - done, GROUP);
+            multiply_keys_by_tokens(w, first + done, p.count, scores + done, stride, pace);
             continue;
         }
+        p.feature = r.floats.column;
+        p.type = r.floats.type;
         for (int head = 0; head < w->kv_heads; head++) {
-            thin_product p = product_for(w, head, w->queries, padded(features), to, stride);
-            find_operand(&p, w, KEYS, &s, head);
-            p.count = s.run.count;
-            p.depth = s.by_features ? features : padded(features);
-            p.stack = w->few.stack;
-            p.level = w->head_rows * stride;
-            (s.by_features ? combine : dot)(&p, pace);
+            p.a = woven_queries(w, head);
+            p.c = scores + head * w->head_rows * stride + done;
+            p.keys = r.floats.data + head * r.head;
+            dot_turned(p, pace);
         }
     }
 }
 
-// Puts zeros for the packed values that are not finite.
-static void clean_values(const workspace *w, const step *s, const thin_product *p) {
-    packed values = by_rows(w->values, p->b_row / (ptrdiff_t)sizeof(real));
-    if (s->by_features)
-        keep_finite(values, p->count, s->run.count, 1);
+static narrow_tokens pack_narrow(const workspace *w, side which, int head, int64_t first,
+                                 int count) {
+    source from = later_head(w->now->source, head);
+    real *to = which == KEYS ? w->keys : w->values;
+    narrow_tokens tokens = {to, FA_FEW_KEYS + LANES, from.sides[which].columns, count};
+    pack_by_features(to, tokens.stride, &from, which, first, count);
+    return tokens;
+}
+
+static void multiply_narrow_keys(const workspace *w, int64_t first, int count, real *scores,
+                                 ptrdiff_t stride, pacer *pace) {
+    for (int head = 0, row = 0; head < w->kv_heads; head++) {
+        narrow_tokens keys = pack_narrow(w, KEYS, head, first, count);
+        for (int end = row + w->head_rows; row < end; row++)
+            score_narrow(scores + row * stride, w->queries + row * LANES, keys, pace);
+    }
+}
+
+// Writes the dot products of the piece's rows with `count` keys, to scores[row * stride + key].
+INLINE void multiply_keys(const workspace *w, int64_t first, int count, real *scores,
+                          ptrdiff_t stride, pacer *pace) {
+    if (w->few.sides[KEYS] == NARROW)
+        multiply_narrow_keys(w, first, count, scores, stride, pace);
+    else if (w->few.sides[KEYS] == TURNED)
+        multiply_turned_keys(w, first, count, scores, stride, pace);
     else
-        keep_finite(values, s->run.count, p->count, 1);
+        multiply_keys_by_tokens(w, first, count, scores, stride, pace);
+}
+
+static void multiply_narrow_values(const workspace *w, const tile *t, bool clean, pacer *pace) {
+    for (int head = 0, row = 0; head < w->kv_heads; head++) {
+        narrow_tokens values = pack_narrow(w, VALUES, head, t->first_key, t->keys);
+        if (clean) keep_finite(by_rows(w->values, values.stride), values.features, t->keys, 1);
+        for (int end = row + w->head_rows; row < end; row++)
+            store(w->few.sums + row * LANES,
+                  combine_narrow(t->scores + row * t->stride, values, pace));
+    }
 }
 
 // Leaves in few.sums the weighted values of the tile's keys first..end, counted from its first.
@@ -115,25 +159,25 @@ static void clean_values(const workspace *w, const step *s, const thin_product *
 static void multiply_weights(const workspace *w, const tile *t, int first, int end, bool clean,
                              pacer *pace) {
     const few_space *few = &w->few;
-    memset(few->sums, 0, sizeof(real) * (size_t)t->row_count * (size_t)few->sums_row);
-    for (int done = first; done < end;) {
-        step s = next_step(w, VALUES, t->first_key + done, end - done);
-        const real *weights = t->scores + done;
-        done += s.run.count;
-        if (s.run.format && s.in_place) {
-            s.run.format->add_values(s.run.page, weights, t->row_count, few->sums, pace);
-            continue;
-        }
-        s.in_place &= !clean;
-        for (int head = 0; head < w->kv_heads; head++) {
-            thin_product p = product_for(w, head, weights, t->stride, few->sums, few->sums_row);
+    FA_ASSERT(t->stride == FA_FEW_KEYS && first < end);
+    if (few->sides[VALUES] == NARROW) {
+        multiply_narrow_values(w, t, clean, pace);
+        return;
+    }
+    thin_product p = {.c_row = result_stride(w, w->out_stride), .rows = few->pass_rows};
+    for (int done = first; done < end; p.resumes = true) {
+        step s = next_step(w, VALUES, t->first_key + done, end - done, clean);
+        if (s.format)
+            s.format->add_values(s.page, t->scores + done, t->row_count, few->sums, p.resumes,
+                                 pace);
+        for (int head = 0; !s.format && head < w->kv_heads; head++) {
             find_operand(&p, w, VALUES, &s, head);
-            p.count = (int)w->problem->value_features;
-            p.depth = s.by_features ? padded(s.run.count) : s.run.count;
-            p.adds = true;
-            if (clean) clean_values(w, &s, &p);
-            (s.by_features ? dot : combine)(&p, pace);
+            if (clean) keep_finite(by_rows(w->values, p.features), s.count, p.features, 1);
+            p.a = t->scores + head * w->head_rows * FA_FEW_KEYS + done;
+            p.c = few->sums + head * w->head_rows * w->out_stride;
+            combine(&p, pace);
         }
+        done += s.count;
     }
 }
 

@@ -4,13 +4,15 @@
 
 #include "../plan.h"
 #include "source.h"
-#include "thin_product.h"
+#include "turned_product.h"
 
-// How the float runs of one side are multiplied. It changes no bit, except that sides with fewer
-// features than lanes have an order of sums of their own.
-typedef struct {
-    bool by_features;
-    bool in_place;
+// How the floats of one side are multiplied. NARROW has an order of sums of its own, and follows
+// from the shapes alone. The others all give the same bits.
+typedef enum {
+    IN_PLACE,  // token by token, where they lie
+    COPIED,    // token by token, once they are converted
+    TURNED,    // keys only: feature by feature, where they lie
+    NARROW,    // there are fewer features than lanes, so the tokens go across the lanes
 } reading;
 
 // The scores of more keys than a tile has. The extra line keeps its rows from sharing cache sets.
@@ -18,10 +20,11 @@ enum { AHEAD_STRIDE = AHEAD_KEYS + CACHE_LINE / sizeof(real) };
 
 typedef struct {
     reading sides[2];
-    int sums_row;  // the stride of `sums`
-    real *sums;    // a tile's weighted values, [row][feature]
-    real *stack;   // for `combine`
-    real *ahead;   // NULL, or [row][AHEAD_STRIDE]: see score_ahead
+    real *queries;      // scaled, and woven for each KV head's passes
+    real *sums;         // a tile's weighted values, [row][padded value features]
+    uintptr_t *groups;  // the addresses of a step's tokens
+    real *stack;        // for dot_turned
+    real *ahead;        // NULL, or [row][AHEAD_STRIDE]: see score_ahead
     itinerary *route;
 
     // For the current piece.
@@ -31,38 +34,33 @@ typedef struct {
     int64_t key_work, value_work, coded_work;  // of one token, for the pacer
 } few_space;
 
-// Narrow sides would leave most of each vector empty, so their tokens go across the lanes.
 INLINE reading reading_of(const fa_problem *p, side which) {
     const fa_array *array = which == KEYS ? &p->k : &p->v;
     int features = (int)(which == KEYS ? p->features : p->value_features);
-    matrix m = {NULL, array->type, array->row, array->column, features};
-    bool narrow = features < LANES && !p->additive.data;
-    bool coded = p->paging.coding != FA_UNCODED;
-    bool fast_type = is_read_in_place(m.type);
-    ptrdiff_t size = fa_type_size(m.type);
-    if (which == KEYS && (narrow || lies_by_features(m)))
-        return (reading){.by_features = true, .in_place = fast_type && m.row == size};
-    // The bits of a dot product depend on where it is cut, so narrow values are always packed.
-    if (which == VALUES && narrow && !coded) return (reading){.by_features = true};
-    return (reading){.in_place = fast_type && m.column == size && features % LANES == 0};
+    ptrdiff_t size = fa_type_size(array->type);
+    if (features < LANES && p->paging.coding == FA_UNCODED) return NARROW;
+    bool tiny_pages = p->paging.lists && p->paging.page_keys < GROUP;
+    if (tiny_pages || !is_read_in_place(array->type)) return COPIED;
+    if (array->column == size) return features % LANES ? COPIED : IN_PLACE;
+    return which == KEYS && array->row == size ? TURNED : COPIED;
 }
 
 // `most_rows` is the most that a piece of this kernel has.
 static void lay_out_few(few_space *few, const fa_problem *p, int64_t most_rows, arena *scratch) {
     few->sides[KEYS] = reading_of(p, KEYS);
     few->sides[VALUES] = reading_of(p, VALUES);
-    few->sums_row = padded(p->value_features);
-    if (few->sides[VALUES].by_features && p->value_features) few->sums_row = DOT_GROUP;
-    few->sums = TAKE(scratch, real, most_rows * few->sums_row);
+    few->queries = TAKE(scratch, real, 2 * most_rows * padded(p->features));
+    few->sums = TAKE(scratch, real, most_rows * padded(p->value_features));
+    few->groups = TAKE(scratch, uintptr_t, FA_FEW_KEYS / GROUP);
     few->route = TAKE(scratch, itinerary, 1);
+    few->stack = NULL;
+    few->ahead = NULL;
+    if (few->sides[KEYS] != TURNED || p->additive.data) return;
 
-    bool turned = few->sides[KEYS].by_features && p->features >= LANES && !p->additive.data;
-    bool scores_ahead = turned && few->sides[KEYS].in_place && !p->paging.lists && !p->structure &&
-                        p->keys > FA_FEW_KEYS;
-    int64_t rows = fa_min(most_rows, FA_FEW_ROWS);
-    int64_t level = rows * (scores_ahead ? AHEAD_STRIDE : FA_FEW_KEYS);
-    few->stack = turned ? TAKE(scratch, real, LANE_BITS * level) : NULL;
-    few->ahead = scores_ahead ? TAKE(scratch, real, most_rows * AHEAD_STRIDE) : NULL;
+    bool scores_ahead = !p->paging.lists && !p->structure && p->keys > FA_FEW_KEYS;
+    if (scores_ahead) few->ahead = TAKE(scratch, real, most_rows * AHEAD_STRIDE);
+    few->stack = TAKE(scratch, real,
+                      LANE_BITS * PASS_ROWS * (scores_ahead ? AHEAD_STRIDE : (int)FA_FEW_KEYS));
 }
 
 // The elements that `tokens` packed tokens take, in either order.

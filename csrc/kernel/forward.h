@@ -12,7 +12,7 @@ static size_t lay_out_forward(workspace *w, const fa_plan *plan, char *scratch) 
     int64_t panels = fa_blocks(fa_max(plan->most_rows, FA_FEW_ROWS + 1), PANEL_ROWS);
     int64_t few_rows = fa_round_up(fa_min(plan->most_rows, MOST_TILE_ROWS), CODED_PASS_ROWS);
     lay_out_few(&w->few, p, few_rows, &a);
-    int64_t tile_size = fa_max(TILE_KEYS * PANEL_ROWS, few_rows * FA_FEW_KEYS);
+    int64_t tile_size = fa_max(TILE_KEYS * PANEL_ROWS, (few_rows + 1) * FA_FEW_KEYS);
     size_t keys_size = packed_size((int)fa_max(TILE_KEYS, FA_FEW_KEYS), p->features);
     size_t values_size = (size_t)fa_max((int64_t)blocks_size(TILE_KEYS, p->value_features),
                                         (int64_t)packed_size(FA_FEW_KEYS, p->value_features));
@@ -169,9 +169,9 @@ static void forward(fa_worker *worker) {
     w.wishes.hurry = 0;
     w.careful = false;
     double units = (double)(p->key_starts ? 1 : fa_batch_size(&p->batch)) * (double)p->kv_heads;
-    double elements = units * (double)(p->queries + p->keys) * (double)p->features;
-    double bytes =
-        units * (double)p->keys * (double)(p->features + p->value_features) * sizeof(real);
+    double keys = (double)plan->units * plan->unit_keys;
+    double elements = (units * (double)p->queries + keys) * (double)p->features;
+    double bytes = keys * (double)(p->features + p->value_features) * sizeof(real);
     w.looks_ahead = elements > CACHED_ELEMENTS;
     w.from_memory = bytes > UNCACHED_BYTES;
     int64_t last_early = plan->tasks - LATE_TASKS * plan->most_kv_heads * (plan->threads - 1);

@@ -1,12 +1,12 @@
 // Prefetching for the few-query kernel, which waits on memory. An itinerary lists what to fetch,
 // and a pacer follows it between multiply-adds, a few cache lines at a time: a CPU drops requests
-// that come in bursts.
+// that come in bursts. While main memory lags it drops some even so, so those lines are asked for
+// twice.
 //
 //                leg 0           leg 1
 //   strand 0   |=========|     |====.....|      A round fetches one line of each strand of a leg.
 //   strand 1   |=========|     |====.....|      Strands may lie anywhere in memory.
-//   strand 2   |=========|     |====.....|
-//   strand 3   |=========|     |====.....|
+//   ...        |=========|     |====.....|
 //                                   ^ pacer.done
 //
 // Addresses are integers here, because none is ever read.
@@ -20,9 +20,12 @@ enum { CACHE_LINE = 64 };
 
 INLINE void fetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 
+// It holds all that a pacer needs, since the loops that keep pace have no registers to spare.
 typedef struct {
-    uintptr_t strands[STRANDS];
-    ptrdiff_t bytes;  // of each strand
+    uintptr_t strands[STRANDS];  // where each starts
+    int32_t bytes;               // of each strand
+    int32_t rate;                // what PACED_BYTES of work pay: see the pacer
+    bool is_far;                 // it is in main memory
 } leg;
 
 typedef struct {
@@ -49,16 +52,22 @@ INLINE void finish_leg(itinerary *route) {
 }
 
 INLINE void add_strand(itinerary *route, uintptr_t start, ptrdiff_t bytes) {
-    if (route->count == MOST_LEGS) return;
+    if (route->count == MOST_LEGS || bytes > WHOLE_TILE_BYTES) return;
     leg *last = &route->legs[route->count];
     ptrdiff_t skew = (ptrdiff_t)(start % CACHE_LINE);
-    last->bytes = fa_max(route->strands ? last->bytes : 0, bytes + skew);
+    last->bytes = (int32_t)fa_max(route->strands ? last->bytes : 0, bytes + skew);
     last->strands[route->strands++] = start - (uintptr_t)skew;
     if (route->strands == STRANDS) finish_leg(route);
 }
 
-// Adds `rows` rows of `bytes` each. If they are one stretch of memory, it becomes `cuts` strands.
-static void add_rows(itinerary *route, uintptr_t start, ptrdiff_t stride, ptrdiff_t bytes, int rows,
+// Adds one stretch of memory, as `cuts` strands.
+INLINE void add_stretch(itinerary *route, uintptr_t start, ptrdiff_t bytes, int cuts) {
+    ptrdiff_t part = cuts == 1 ? bytes : (bytes / cuts + CACHE_LINE - 1) & -CACHE_LINE;
+    for (int i = 0; i < cuts; i++) add_strand(route, start + (uintptr_t)(i * part), part);
+}
+
+// Adds `rows` rows of `bytes` each. If they lie close together, they become `cuts` strands.
+INLINE void add_rows(itinerary *route, uintptr_t start, ptrdiff_t stride, ptrdiff_t bytes, int rows,
                      int cuts) {
     FA_ASSERT(rows > 0 && cuts > 0);
     if (stride < 0 || stride > fa_max(bytes + CACHE_LINE, NEAR_BYTES)) {
@@ -66,42 +75,68 @@ static void add_rows(itinerary *route, uintptr_t start, ptrdiff_t stride, ptrdif
             add_strand(route, start + (uintptr_t)(r * stride), bytes);
         return;
     }
-    ptrdiff_t whole = (rows - 1) * stride + bytes;
-    ptrdiff_t part = cuts == 1 ? whole : fa_round_up(fa_blocks(whole, cuts), CACHE_LINE);
-    for (ptrdiff_t done = 0; done < whole; done += part)
-        add_strand(route, start + (uintptr_t)done, part);
+    add_stretch(route, start, (rows - 1) * stride + bytes, cuts);
 }
 
-// Work earns credit, and a round costs ROUND_PRICE of it. Work is counted in bytes read.
-enum { ROUND_PRICE = 1 << 18, MOST_WORK = 1 << 12, LEAST_WORK_PER_ROUND = 32 };
+// Each round adds ROUND_PRICE to a debt, which work pays off. Work is counted in bytes read, and
+// PACED_BYTES of it make at most one round.
+enum { ROUND_PRICE = 1 << 16, PACED_BYTES = 256 };
+_Static_assert(STRANDS *CACHE_LINE > PACED_BYTES, "a pacer can keep up with the reading");
 
-// All zeros is a pacer that fetches nothing. A kernel keeps a copy of it in registers.
+// A kernel keeps a copy of it in registers.
 typedef struct {
     const leg *now;
     ptrdiff_t done;
-    int rate, credit;
+    int32_t debt;
 } pacer;
 
+// The leg after an itinerary's last, where no work pays for another round.
+static const leg FINISH = {.bytes = INT32_MAX};
+
+INLINE pacer idle_pacer(void) { return (pacer){.now = &FINISH}; }
+
 // A pacer that makes `rounds` rounds over `work` bytes, from leg number `first` on.
-INLINE pacer start_pacer(itinerary *route, int first, int64_t rounds, int64_t work) {
+INLINE pacer start_pacer(itinerary *route, int first, int64_t rounds, int64_t work, bool is_far) {
     finish_leg(route);
-    if (first >= route->count) return (pacer){0};
-    route->legs[route->count].bytes = 0;
-    int64_t rate = fa_min(rounds * ROUND_PRICE / work + 1, ROUND_PRICE / LEAST_WORK_PER_ROUND);
-    return (pacer){.now = &route->legs[first], .rate = (int)rate};
+    int32_t rate = (int32_t)fa_min(rounds * ROUND_PRICE * PACED_BYTES / work + 1, ROUND_PRICE);
+    for (int i = first; i < route->count; i++) {
+        route->legs[i].rate = rate;
+        route->legs[i].is_far = is_far;
+    }
+    route->legs[route->count] = FINISH;
+    return (pacer){.now = &route->legs[first]};
 }
 
+// GCC would spend an instruction of its own on the sum.
+INLINE void fetch_at(uintptr_t start, ptrdiff_t offset) {
+#ifdef __x86_64__
+    __asm__ volatile("prefetcht1 (%0,%1)" : : "r"(start), "r"(offset));
+#else
+    fetch(start + (uintptr_t)offset);
+#endif
+}
+
+INLINE void make_round(pacer *p) {
+    UNROLLED(i, STRANDS) fetch_at(p->now->strands[i], p->done);
+    if (__builtin_expect(p->now->is_far, 0) && p->done >= REPEAT_BYTES) {
+        OPAQUE(p->now);  // or GCC holds the strands in registers
+        UNROLLED(i, STRANDS) fetch_at(p->now->strands[i], p->done - REPEAT_BYTES);
+    }
+    p->debt += ROUND_PRICE;
+    p->done += CACHE_LINE;
+    if (__builtin_expect(p->done < p->now->bytes, 1)) return;
+    p->now++;
+    p->done = 0;
+}
+
+// `work` is a constant.
 INLINE void keep_pace(pacer *p, int work) {
-    FA_ASSERT(work <= MOST_WORK);
-    for (p->credit += work * p->rate; p->credit >= ROUND_PRICE; p->credit -= ROUND_PRICE) {
-        UNROLLED(i, STRANDS) fetch(p->now->strands[i] + (uintptr_t)p->done);
-        p->done += CACHE_LINE;
-        if (__builtin_expect(p->done < p->now->bytes, 1)) continue;
-        p->now++;
-        p->done = 0;
-        if (p->now->bytes) continue;
-        p->rate = 0;  // the itinerary is at its end
-        p->credit = 0;
+    UNROLLED(part, (work + PACED_BYTES - 1) / PACED_BYTES) {
+        uint32_t bytes = (uint32_t)fa_min(work - part * PACED_BYTES, PACED_BYTES);
+        OPAQUE(p->now);
+        int32_t rate = p->now->rate;
+        p->debt -= bytes == PACED_BYTES ? rate : (int32_t)((uint32_t)rate * bytes / PACED_BYTES);
+        if (p->debt < 0) make_round(p);
     }
 }
 

@@ -21,10 +21,12 @@ typedef struct {
     void (*pack_values)(packed to, coded_page page, int first, int count);
 
     // Optional products for the few-query kernel, always on a whole page. Queries and `out` are
-    // [row][padded features], scores and weights [row][FA_FEW_KEYS]. `score` overwrites, and
-    // `add_values` adds. Each pass tells the pacer of the bytes that it reads.
+    // [row][padded features], scores and weights [row][FA_FEW_KEYS]. A format has both or
+    // neither. Only with `resumes` is the result added to what is there. Each pass tells the pacer
+    // of the bytes that it reads.
     void (*score)(coded_page page, const real *queries, int rows, real *scores, pacer *pace);
-    void (*add_values)(coded_page page, const real *weights, int rows, real *out, pacer *pace);
+    void (*add_values)(coded_page page, const real *weights, int rows, real *out, bool resumes,
+                       pacer *pace);
 } page_format;
 
 #endif

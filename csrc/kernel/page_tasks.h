@@ -27,10 +27,10 @@ INLINE bits exceeds(vec x, limit l) {
     return ~(bits)(absolute(x) < l.least) & (is_finite(x) | ~l.takes_special);
 }
 
-// These three copy `rows` rows of a matrix to a place of the given type, whose own rows are dense
-// and `stride` bytes apart. They return the lanes in which a number exceeded the limit.
-INLINE bits copy_straight(fa_type type, char *to, ptrdiff_t stride, matrix from, int rows,
-                          limit l) {
+// Copies `rows` rows of a matrix to a place of the given type, whose own rows are dense and
+// `stride` bytes apart. Returns whether a number exceeded the limit.
+INLINE bool copy_matrix_as(fa_type type, char *to, ptrdiff_t stride, matrix from, int rows,
+                           limit l) {
     ptrdiff_t size = fa_type_size(type);
     bits refused = {0};
     for (int r = 0; r < rows; r++, to += stride, from.data += from.row) {
@@ -41,97 +41,74 @@ INLINE bits copy_straight(fa_type type, char *to, ptrdiff_t stride, matrix from,
             write_vector(type, to + c * size, size, left, x);
         }
     }
-    return refused;
-}
-
-// One row becomes one column.
-INLINE bits copy_to_column(fa_type type, char *to, ptrdiff_t stride, matrix from, limit l) {
-    ptrdiff_t size = fa_type_size(type);
-    bits refused = {0};
-    for (int c = 0; c < from.columns; c += LANES) {
-        int count = (int)fa_min(from.columns - c, LANES);
-        vec x = read_vector(from.type, from.data + c * from.column, from.column, count);
-        refused |= exceeds(x, l);
-        char dense[VECTOR_BYTES];
-        store_as(type, dense, x);
-        for (int i = 0; i < count; i++, to += stride) memcpy(to, dense + i * size, (size_t)size);
-    }
-    return refused;
-}
-
-INLINE bits copy_transposed(fa_type type, char *to, ptrdiff_t stride, matrix from, int rows,
-                            limit l) {
-    ptrdiff_t size = fa_type_size(type);
-    bits refused = {0};
-    int r = 0;
-    for (; r + LANES <= rows; r += LANES) {
-        for (int c = 0; c < from.columns; c += LANES) {
-            const char *corner = from.data + r * from.row + c * from.column;
-            int left = from.columns - c;
-            vec block[LANES];
-            UNROLLED(i, LANES) {
-                block[i] = read_vector(from.type, corner + i * from.row, from.column, left);
-                refused |= exceeds(block[i], l);
-            }
-            transpose(block);
-            UNROLLED(i, LANES)
-                if (i < left) store_as(type, to + (c + i) * stride + r * size, block[i]);
-        }
-    }
-    for (; r < rows; r++)
-        refused |= copy_to_column(type, to + r * size, stride, from_row(from, r), l);
-    return refused;
-}
-
-INLINE bool copy_matrix_as(fa_type type, char *to, ptrdiff_t stride, matrix from, int rows, limit l,
-                           bool transposes) {
-    if (transposes) return any_lane(copy_transposed(type, to, stride, from, rows, l));
-    return any_lane(copy_straight(type, to, stride, from, rows, l));
+    return any_lane(refused);
 }
 
 // Converts to the type of the cache's float pages. Returns whether a number was refused.
 OUTLINE bool copy_matrix(const fa_cache_format *f, char *to, ptrdiff_t stride, const matrix *from,
-                         int rows, bool transposes) {
+                         int rows) {
     FA_ASSERT(FA_DOUBLE || f->type != FA_FLOAT64);
     limit l = limit_of(f);
-    if (f->type == FA_FLOAT16)
-        return copy_matrix_as(FA_FLOAT16, to, stride, *from, rows, l, transposes);
-    if (f->type == FA_BFLOAT16)
-        return copy_matrix_as(FA_BFLOAT16, to, stride, *from, rows, l, transposes);
+    if (f->type == FA_FLOAT16) return copy_matrix_as(FA_FLOAT16, to, stride, *from, rows, l);
+    if (f->type == FA_BFLOAT16) return copy_matrix_as(FA_BFLOAT16, to, stride, *from, rows, l);
     if (FA_DOUBLE && f->type == FA_FLOAT32)
-        return copy_matrix_as(FA_FLOAT32, to, stride, *from, rows, l, transposes);
-    return copy_matrix_as(REAL_TYPE, to, stride, *from, rows, l, transposes);
+        return copy_matrix_as(FA_FLOAT32, to, stride, *from, rows, l);
+    return copy_matrix_as(REAL_TYPE, to, stride, *from, rows, l);
 }
 
-// Only the float32 kernels are given coded pages to write or read.
+// These two convert between one head of a coded page and of a float one. Coded keys are turned, on
+// their way through `spare`. Only the float32 kernels are given coded pages to write or read.
 #if FA_DOUBLE
-static void decode_head(const fa_cache_format *f, char *to, const char *from) {
+static void decode_head(const fa_cache_format *f, char *to, const char *from, char *spare) {
     (void)f;
     (void)to;
     (void)from;
+    (void)spare;
     FA_ASSERT(false);
 }
 #define encode_head decode_head
 #else
-static void decode_head(const fa_cache_format *f, char *to, const char *from) {
-    decode_matrix(f->coding, (float *)to, from, fa_coded_keys(f->coding, f->features));
+// to[column][row] = from[row][column], where both are dense.
+static void turn(float *to, const float *from, int rows, int columns) {
+    int whole_rows = rows & -LANES;
+    int whole_columns = columns & -LANES;
+    for (ptrdiff_t r = 0; r < whole_rows; r += LANES) {
+        for (ptrdiff_t c = 0; c < whole_columns; c += LANES) {
+            vec block[LANES];
+            UNROLLED(i, LANES) block[i] = load(from + (r + i) * columns + c);
+            store_transposed(to + c * rows + r, rows, block, 1);
+        }
+    }
+    for (ptrdiff_t r = 0; r < rows; r++)
+        for (ptrdiff_t c = r < whole_rows ? whole_columns : 0; c < columns; c++)
+            to[c * rows + r] = from[r * columns + c];
+}
+
+static void decode_head(const fa_cache_format *f, char *to, const char *from, char *spare) {
+    decode_matrix(f->coding, (float *)spare, from, fa_coded_keys(f->coding, f->features));
+    turn((float *)to, (const float *)spare, f->features, FA_PAGE_TOKENS);
     decode_matrix(f->coding, (float *)(to + fa_values_offset(f)), from,
                   fa_coded_values(f->coding, f->features, f->value_features));
 }
 
-static void encode_head(const fa_cache_format *f, char *to, const char *from) {
-    encode_matrix(f->coding, to, fa_coded_keys(f->coding, f->features), (const float *)from);
+static void encode_head(const fa_cache_format *f, char *to, const char *from, char *spare) {
+    turn((float *)spare, (const float *)from, FA_PAGE_TOKENS, f->features);
+    encode_matrix(f->coding, to, fa_coded_keys(f->coding, f->features), (const float *)spare);
     encode_matrix(f->coding, to, fa_coded_values(f->coding, f->features, f->value_features),
                   (const float *)(from + fa_values_offset(f)));
 }
 #endif
 
+// Scratch has room for two heads of a float page.
+INLINE char *spare_in(const fa_cache_format *f, char *scratch) {
+    return scratch + fa_head_bytes(f, false);
+}
+
 // It reads no later token, which another thread may be writing.
 static void copy_kept(const fa_cache_format *f, char *to, const char *from, int kept) {
     ptrdiff_t size = fa_type_size(f->type);
     ptrdiff_t values = fa_values_offset(f);
-    for (ptrdiff_t at = 0; at < values; at += FA_PAGE_TOKENS * size)
-        memcpy(to + at, from + at, (size_t)(kept * size));
+    memcpy(to, from, (size_t)(kept * size * f->features));
     memcpy(to + values, from + values, (size_t)(kept * size * f->value_features));
 }
 
@@ -143,15 +120,16 @@ INLINE matrix head_of(const fa_array *array, const char *first, int64_t head, in
 static bool add_tokens(fa_page_moves *all, const fa_page_move *move, int64_t head, char *to) {
     const fa_cache_format *f = all->format;
     ptrdiff_t size = fa_type_size(f->type);
+    ptrdiff_t key_bytes = f->features * size;
     ptrdiff_t value_bytes = f->value_features * size;
     matrix k = head_of(&all->tokens->k, move->k, head, f->features);
     matrix v = head_of(&all->tokens->v, move->v, head, f->value_features);
-    if (copy_matrix(f, to + move->kept * size, FA_PAGE_TOKENS * size, &k, move->added, true)) {
+    if (copy_matrix(f, to + move->kept * key_bytes, key_bytes, &k, move->added)) {
         atomic_store(&all->refused_keys, true);
         return false;
     }
     to += fa_values_offset(f) + move->kept * value_bytes;
-    return !copy_matrix(f, to, value_bytes, &v, move->added, false);
+    return !copy_matrix(f, to, value_bytes, &v, move->added);
 }
 
 // A page that is to be coded is first put together in scratch.
@@ -162,12 +140,12 @@ static bool write_head(fa_page_moves *all, const fa_page_move *move, int64_t hea
     if (move->kept && move->source != move->target) {
         const char *source = move->source + head * fa_head_bytes(f, move->source_coded);
         if (move->source_coded)
-            decode_head(f, plain, source);
+            decode_head(f, plain, source, spare_in(f, scratch));
         else
             copy_kept(f, plain, source, move->kept);
     }
     if (move->added && !add_tokens(all, move, head, plain)) return false;
-    if (move->target_coded) encode_head(f, target, plain);
+    if (move->target_coded) encode_head(f, target, plain, spare_in(f, scratch));
     return true;
 }
 
@@ -187,15 +165,15 @@ static void read_head(const fa_page_moves *all, const fa_page_move *move, int64_
     const fa_tokens *to = all->tokens;
     const char *plain = move->source + head * fa_head_bytes(f, move->source_coded);
     if (move->source_coded) {
-        decode_head(f, scratch, plain);
+        decode_head(f, scratch, plain, spare_in(f, scratch));
         plain = scratch;
     }
     ptrdiff_t size = fa_type_size(f->type);
-    matrix k = {plain, f->type, FA_PAGE_TOKENS * size, size, move->kept};
+    matrix k = {plain, f->type, f->features * size, size, f->features};
     matrix v = {plain + fa_values_offset(f), f->type, f->value_features * size, size,
                 f->value_features};
-    copy_matrix(f, move->k + head * to->k.head, to->k.row, &k, f->features, true);
-    copy_matrix(f, move->v + head * to->v.head, to->v.row, &v, move->kept, false);
+    copy_matrix(f, move->k + head * to->k.head, to->k.row, &k, move->kept);
+    copy_matrix(f, move->v + head * to->v.head, to->v.row, &v, move->kept);
 }
 
 static void read_pages(fa_worker *worker) {

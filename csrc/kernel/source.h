@@ -6,8 +6,8 @@
 //
 // A float run is a matrix [token][feature] with any strides. Two orders can be read by vectors:
 //
-//   by tokens       t0: f0 f1 f2 ...   t1: f0 f1 f2 ...      most arrays
-//   by features     f0: t0 t1 t2 ...   f1: t0 t1 t2 ...      KVCache's keys, and K kept as (D, S)
+//   by tokens       t0: f0 f1 f2 ...   t1: f0 f1 f2 ...      most arrays, and KVCache
+//   by features     f0: t0 t1 t2 ...   f1: t0 t1 t2 ...      K kept as (D, S)
 #ifndef FASTATTN_KERNEL_SOURCE_H
 #define FASTATTN_KERNEL_SOURCE_H
 
@@ -20,14 +20,13 @@ typedef enum { KEYS, VALUES } side;
 typedef struct {
     const fa_problem *problem;
     const fa_page_list *pages;  // NULL for plain arrays
-    int64_t kv_head, tokens;
+    int64_t kv_head;
     matrix sides[2];  // with pages, they have no `data`
 } source;
 
 // Tokens that lie together.
 typedef struct {
     int count;
-    int64_t room;  // the tokens that may be read from the first on, whatever they hold
     matrix floats;
     ptrdiff_t head;             // bytes to the same floats of the next KV head
     const page_format *format;  // NULL, or the tokens are those of `page` from `first` on
@@ -37,7 +36,7 @@ typedef struct {
 
 INLINE source source_of(const fa_sequence *s, int64_t kv_head) {
     const fa_problem *p = s->problem;
-    source from = {.problem = p, .kv_head = kv_head, .tokens = s->keys};
+    source from = {.problem = p, .kv_head = kv_head};
     from.sides[KEYS] = (matrix){NULL, p->k.type, p->k.row, p->k.column, (int)p->features};
     from.sides[VALUES] = (matrix){NULL, p->v.type, p->v.row, p->v.column, (int)p->value_features};
     if (p->paging.lists) {
@@ -62,14 +61,25 @@ INLINE source later_head(source from, int heads) {
     return from;
 }
 
+INLINE bool is_coded(const source *from, int64_t token) {
+    return from->pages && token < from->pages->coded_end * from->problem->paging.page_keys;
+}
+
+// Where a head's keys or values start in a float page.
+INLINE uintptr_t start_in_page(const source *from, side which, uintptr_t entry) {
+    const fa_paging *paging = &from->problem->paging;
+    uintptr_t page = which == KEYS ? paging->k_origin + entry * (uintptr_t)paging->k_step
+                                   : paging->v_origin + entry * (uintptr_t)paging->v_step;
+    return page + (uintptr_t)(from->kv_head * head_stride(from->problem, which));
+}
+
 // Completes a run, which has its type and strides, from the page that holds token `first`.
 static void find_in_pages(run *r, const source *from, side which, int64_t first) {
     static const double zero;
     const fa_paging *paging = &from->problem->paging;
     int64_t number = first / paging->page_keys;
     int64_t within = first % paging->page_keys;
-    r->room = paging->page_keys - within;
-    r->count = (int)fa_min(r->count, r->room);
+    r->count = (int)fa_min(r->count, paging->page_keys - within);
 
     int64_t place = number - from->pages->first;
     if (place < 0 || place >= from->pages->count) {
@@ -85,23 +95,72 @@ static void find_in_pages(run *r, const source *from, side which, int64_t first)
         r->first = (int)within;
         return;
     }
-    uintptr_t page = which == KEYS ? paging->k_origin + entry * (uintptr_t)paging->k_step
-                                   : paging->v_origin + entry * (uintptr_t)paging->v_step;
-    r->floats.data = (const char *)page + from->kv_head * r->head + within * r->floats.row;
+    r->floats.data = (const char *)start_in_page(from, which, entry) + within * r->floats.row;
 }
 
 // The run that starts at token `first`, of at most `most` tokens.
 INLINE run run_at(const source *from, side which, int64_t first, int most) {
     FA_ASSERT(first >= 0 && most > 0);
-    run r = {
-        .count = most, .floats = from->sides[which], .head = head_stride(from->problem, which)};
-    if (from->pages) {
+    run r;  // an initialiser would clear all of it, slowly
+    r.count = most;
+    r.floats = from->sides[which];
+    r.head = head_stride(from->problem, which);
+    r.format = NULL;
+    r.page = (coded_page){0};
+    r.first = 0;
+    if (from->pages)
         find_in_pages(&r, from, which, first);
-    } else {
-        r.room = from->tokens - first;
+    else
         r.floats = from_row(r.floats, first);
-    }
     return r;
+}
+
+// The entries of the pages that hold some tokens.
+typedef struct {
+    const int64_t *entries;  // NULL if one of them is missing
+    int count;
+    int64_t within;  // the place of the first token in its page
+} page_span;
+
+INLINE page_span span_of(const source *from, int64_t first, int count) {
+    int64_t page_keys = from->problem->paging.page_keys;
+    int64_t place = first / page_keys - from->pages->first;
+    page_span span = {.within = first % page_keys};
+    span.count = (int)fa_blocks(span.within + count, page_keys);
+    if (place >= 0 && place + span.count <= from->pages->count)
+        span.entries = from->pages->entries + place;
+    return span;
+}
+
+// The few-query kernel finds tokens in groups of this many, which are evenly spaced.
+enum { GROUP = LANES > 8 ? LANES : 8 };
+
+// Writes the address of each group of `count` tokens, and returns the end of what it wrote.
+INLINE uintptr_t *list_groups(uintptr_t *to, uintptr_t start, ptrdiff_t stride, int count) {
+    for (; count > 0; count -= GROUP, start += GROUP * (uintptr_t)stride) *to++ = start;
+    return to;
+}
+
+// Lists the groups of up to `count` float tokens, until a page ends within a group. Returns the
+// number of tokens, which is 0 if one is in no page.
+INLINE int find_groups(uintptr_t *to, const source *from, side which, int64_t first, int count) {
+    FA_ASSERT(!is_coded(from, first));
+    ptrdiff_t row = from->sides[which].row;
+    if (!from->pages) {
+        list_groups(to, (uintptr_t)(from->sides[which].data + first * row), row, count);
+        return count;
+    }
+    page_span span = span_of(from, first, count);
+    int64_t page_keys = from->problem->paging.page_keys;
+    int found = 0;
+    for (int page = 0; span.entries && page < span.count && found % GROUP == 0; page++) {
+        int tokens = (int)fa_min(count - found, page_keys - span.within);
+        uintptr_t start = start_in_page(from, which, (uintptr_t)span.entries[page]);
+        to = list_groups(to, start + (uintptr_t)(span.within * row), row, tokens);
+        found += tokens;
+        span.within = 0;
+    }
+    return found;
 }
 
 // Converts `count` tokens, from `first` on, to rows of `real`. It always works.
@@ -168,9 +227,9 @@ INLINE bool lies_by_features(matrix m) {
 
 // The memory of a run, for it and the next KV heads up to `heads` in all.
 INLINE region memory_of(const source *from, const run *r, side which, int heads) {
-    if (r->format) {  // keys come first, and take about half
-        ptrdiff_t half = from->problem->paging.coded_bytes / 2;
-        return (region){(uintptr_t)r->page.data + (uintptr_t)(which * half), half, (int)half, 1, 0};
+    if (r->format) {  // the keys bring their values along
+        int bytes = (int)from->problem->paging.coded_bytes;
+        return (region){(uintptr_t)r->page.data, bytes, bytes, which == KEYS, 0};
     }
     matrix m = r->floats;
     bool turned = lies_by_features(m);
@@ -206,16 +265,57 @@ static void wish_for_tokens(wish_list *wishes, const source *from, int64_t first
     }
 }
 
-// For the few-query kernel: lists the memory of `count` tokens, in at least `strands` strands.
-static void list_tokens(itinerary *route, const source *from, side which, int heads, int64_t first,
-                        int count, int strands) {
+// Into how many strands to cut each of some runs, to fill legs of `strands`. Many fill them anyway.
+INLINE int count_cuts(int runs, int strands) {
+    if (runs >= 2 * strands) return 1;
+    if (runs % 2 == 0 && strands % 2 == 0) strands /= 2;
+    if (runs % 3 == 0 && strands % 3 == 0) strands /= 3;
+    return strands;
+}
+
+// For the few-query kernel: lists the memory of `count` tokens, run by run.
+OUTLINE void list_runs(itinerary *route, const source *from, side which, int heads, int64_t first,
+                       int count, int cuts) {
     for (int done = 0; done < count;) {
         run r = run_at(from, which, first + done, count - done);
         region memory = memory_of(from, &r, which, heads);
-        int cuts = r.count == count ? strands : 1 + (strands * r.count - 1) / count;
         if (memory.rows)
             add_rows(route, memory.row, memory.stride, memory.bytes, memory.rows, cuts);
         done += r.count;
+    }
+}
+
+// Whether the tokens of a run, with `heads` KV heads, are one stretch of memory.
+INLINE bool lies_densely(const source *from, side which, int heads) {
+    matrix m = from->sides[which];
+    ptrdiff_t bytes = m.columns * fa_type_size(m.type);
+    bool heads_follow = heads == 1 || head_stride(from->problem, which) == bytes;
+    return m.column == fa_type_size(m.type) && heads_follow && m.row == heads * bytes;
+}
+
+// The same, in a multiple of `strands`. This runs for every tile, so dense tokens take a short cut.
+INLINE void list_tokens(itinerary *route, const source *from, side which, int heads, int64_t first,
+                        int count, int strands) {
+    FA_ASSERT(count > 0);
+    ptrdiff_t row = from->sides[which].row;
+    bool dense = lies_densely(from, which, heads);
+    if (dense && !from->pages) {
+        add_stretch(route, (uintptr_t)(from->sides[which].data + first * row), count * row,
+                    strands);
+        return;
+    }
+    page_span span = from->pages ? span_of(from, first, count) : (page_span){.count = 1};
+    int cuts = count_cuts(span.count, strands);
+    if (!dense || !span.entries || is_coded(from, first)) {
+        list_runs(route, from, which, heads, first, count, cuts);
+        return;
+    }
+    for (int page = 0; page < span.count; page++) {
+        int tokens = (int)fa_min(count, from->problem->paging.page_keys - span.within);
+        uintptr_t start = start_in_page(from, which, (uintptr_t)span.entries[page]);
+        add_stretch(route, start + (uintptr_t)(span.within * row), tokens * row, cuts);
+        count -= tokens;
+        span.within = 0;
     }
 }
 

@@ -1,37 +1,44 @@
-// The two micro-kernels of the few-query kernel. Each multiplies a few rows `a` by a stored matrix
-// `b`, which it reads in place and widens on the way into registers. They differ in which axis of
-// `b` lies across the lanes:
+// The two micro-kernels of the few-query kernel. Each multiplies a few rows `a` by stored tokens,
+// which it reads in place and widens on the way into registers:
 //
-//   dot       c[r][j] = sum over i of a[r][i] * b[j][i]     keys by tokens, narrow values
-//   combine   c[r][j] = sum over i of a[r][i] * b[i][j]     values by tokens, keys by features
+//   dot       c[r][j] = sum over i of a[r][i] * token[j][i]     queries by keys
+//   combine   c[r][i] = sum over j of a[r][j] * token[j][i]     weights by values
 //
-// The bits of a row do not depend on the rows that it is computed with, and `combine` can sum in
-// the order of `dot`, so that keys give the same scores however they lie.
+// Each group of tokens has its own address, so one call serves an array or many pages. The bits of
+// a row do not depend on the rows that it is computed with.
+//
+// Rows go in passes of up to PASS_ROWS. Weights are [row][FA_FEW_KEYS]. Queries lie pass after
+// pass, in the order in which they are read. For a pass of two rows:
+//
+//   | row 0, vector 0 | row 1, vector 0 | row 0, vector 1 | row 1, vector 1 | ...
 #ifndef FASTATTN_KERNEL_THIN_PRODUCT_H
 #define FASTATTN_KERNEL_THIN_PRODUCT_H
 
+#include "../plan.h"
 #include "loader.h"
 #include "pacer.h"
+#include "source.h"
 
 typedef struct {
     const real *a;
-    const char *b;
     real *c;
-    ptrdiff_t a_row, c_row;  // in elements
-    ptrdiff_t b_row;         // in bytes
-    fa_type b_type;
-    int rows, count, depth;  // the ranges of r, j and i
-    bool adds;               // to `c`, which is otherwise overwritten
-    real *stack;      // NULL, or `combine` sums like `dot`, with LANE_BITS copies of `c` here
-    ptrdiff_t level;  // the elements of one such copy
+    ptrdiff_t c_row;  // in elements. With 0, only the result of row 0 is kept
+    int rows;
+    int features;  // whole vectors
+
+    const uintptr_t *groups;  // token j is at groups[j / GROUP] + offset + j % GROUP * stride
+    uintptr_t offset;
+    ptrdiff_t stride;
+    int count;
+    fa_type type;
+    bool resumes;  // the sums of `combine` go on from what `c` holds
 } thin_product;
 
 enum {
-    DOT_GROUP = LANES > 8 ? LANES : 8,  // dot products that are summed across the lanes together
-    PASS_ROWS = VALUE_ROWS,             // the most rows that share one reading of `b`
+    PASS_ROWS = VALUE_ROWS,  // the most rows that share one reading of the tokens
     PASS_SUMS = VALUE_ROWS * VALUE_VECTORS,
-    PASS_WIDTH = 8,     // the most vectors of `b` that one step reads
-    PACED_VECTORS = 8,  // vectors of `b` between two calls of the pacer
+    PASS_WIDTH = 8,     // the most stored vectors that one step reads
+    PACED_VECTORS = 8,  // stored vectors between two calls of the pacer
 };
 
 typedef vec pass_sums[PASS_ROWS][PASS_WIDTH];
@@ -59,6 +66,16 @@ INLINE int pass_width(int rows) {
     return room >= 8 ? 8 : room >= 4 ? 4 : 2;
 }
 
+// Lays out `rows` queries, `stride` apart, for the passes. `features` is whole vectors.
+INLINE void weave_queries(real *to, const real *from, ptrdiff_t stride, int rows, int features) {
+    for (int pass; rows; rows -= pass) {
+        pass = next_pass_rows(rows);
+        for (int c = 0; c < features; c += LANES)
+            for (int r = 0; r < pass; r++, to += LANES) store(to, load(from + r * stride + c));
+        from += pass * stride;
+    }
+}
+
 // sums[r][v] += a[r] * b[v]. Of the two operands, the one with fewer vectors is held in registers.
 #define MULTIPLY_STEP(sums, rows, width, r, a, v, b)                                \
     do {                                                                            \
@@ -83,201 +100,217 @@ INLINE void clear_sums(int rows, int width, pass_sums sums) {
         UNROLLED(v, width) sums[r][v] = splat(0);
 }
 
-INLINE void add_to_sums(int rows, int width, pass_sums sums, const real *c, ptrdiff_t c_row) {
-    UNROLLED(r, rows)
-        UNROLLED(v, width) sums[r][v] += load(c + r * c_row + v * LANES);
+INLINE void read_sums(int rows, int width, pass_sums sums, const real *c, ptrdiff_t c_row) {
+    UNROLLED(r, rows) {
+        UNROLLED(v, width) sums[r][v] = load(c + v * LANES);
+        c += c_row;
+        OPAQUE(c);
+    }
 }
 
+// Row 0 is written last.
 INLINE void write_sums(int rows, int width, pass_sums sums, real *c, ptrdiff_t c_row) {
-    UNROLLED(r, rows)
-        UNROLLED(v, width) store(c + r * c_row + v * LANES, sums[r][v]);
+    c += (rows - 1) * c_row;
+    UNROLLED(back, rows) {
+        if (back) c -= c_row;
+        OPAQUE(c);
+        UNROLLED(v, width) store(c + v * LANES, sums[rows - 1 - back][v]);
+    }
 }
 
-// The lane-wise products of `rows` rows of `a` with `width` rows of `b`.
-INLINE void dot_block(fa_type type, int rows, int width, pass_sums sums, const real *first_a,
-                      ptrdiff_t a_row, const char *const *b, ptrdiff_t depth, pacer *pace) {
-    const ptrdiff_t size = fa_type_size(type);
+// Adds the lane-wise products of `steps` vectors of each query and each key, and moves past them.
+INLINE void dot_steps(fa_type type, int rows, int width, int steps, pass_sums sums, const real **a,
+                      const char **keys, pacer *pace) {
+    const ptrdiff_t size = LANES * fa_type_size(type);
+    keep_pace(pace, steps * width * VECTOR_BYTES);
+    UNROLLED(i, steps)
+        MULTIPLY_STEP(sums, rows, width, r, load(*a + (i * rows + r) * LANES), j,
+                      load_as(type, keys[j] + i * size));
+    *a += steps * rows * LANES;
+    UNROLLED(j, width) {
+        keys[j] += steps * size;
+        OPAQUE(keys[j]);
+    }
+}
+
+// The scores of one whole group.
+INLINE void dot_group(fa_type type, int rows, const thin_product *p, uintptr_t key, real *c,
+                      pacer *pace) {
+    // Few keys at a time, because the CPU's own prefetcher rewards reading nearly in order.
+    const int width = rows > 2 && pass_width(rows) > 2 ? 4 : 2;
     const int steps = PACED_VECTORS / width;
-    const real *a[PASS_ROWS];
-    UNROLLED(r, rows) a[r] = first_a + r * a_row;
-    clear_sums(rows, width, sums);
-    ptrdiff_t i = 0;
-    for (; i + steps * LANES <= depth; i += steps * LANES) {
-        keep_pace(pace, PACED_VECTORS * VECTOR_BYTES);
-        UNROLLED(step, steps)
-            MULTIPLY_STEP(sums, rows, width, r, load(a[r] + i + step * LANES), j,
-                          load_as(type, b[j] + (i + step * LANES) * size));
-    }
-    for (; i < depth; i += LANES) {
-        keep_pace(pace, width * VECTOR_BYTES);
-        MULTIPLY_STEP(sums, rows, width, r, load(a[r] + i), j, load_as(type, b[j] + i * size));
-    }
-}
-
-// One pass over a group of rows of `b`, whose results go to c[..][0..DOT_GROUP).
-INLINE void dot_group(fa_type type, int rows, const thin_product *p, const real *a,
-                      const char *const *b, real *c, pacer *pace) {
-    const int width = pass_width(rows) > 2 ? 4 : 2;
-    vec by_lane[PASS_ROWS][DOT_GROUP];
+    const real *unrolled_end = p->a + (p->features & -(steps * LANES)) * rows;
+    const real *end = p->a + p->features * rows;
+    vec by_lane[GROUP * PASS_ROWS];
     pass_sums sums;
-    for (int first = 0; first < DOT_GROUP; first += width) {
-        const char *block[PASS_WIDTH];
-        UNROLLED(j, width) block[j] = b[first + j];
-        dot_block(type, rows, width, sums, a, p->a_row, block, p->depth, pace);
+    for (vec *to = by_lane; to != by_lane + GROUP * rows; to += width * rows) {
+        const char *keys[PASS_WIDTH];
+        UNROLLED(j, width) {
+            keys[j] = (const char *)key;
+            key += (uintptr_t)p->stride;
+        }
+        const real *a = p->a;
+        clear_sums(rows, width, sums);
+        while (a != unrolled_end) dot_steps(type, rows, width, steps, sums, &a, keys, pace);
+        while (__builtin_expect(a != end, 0)) dot_steps(type, rows, width, 1, sums, &a, keys, pace);
         UNROLLED(r, rows)
-            UNROLLED(j, width) by_lane[r][first + j] = sums[r][j];
+            UNROLLED(j, width) to[j * rows + r] = sums[r][j];
     }
     UNROLLED(r, rows)
-        UNROLLED(part, DOT_GROUP / LANES) {
+        UNROLLED(part, GROUP / LANES) {
             vec block[LANES];
-            UNROLLED(j, LANES) block[j] = by_lane[r][part * LANES + j];
+            UNROLLED(j, LANES) block[j] = by_lane[(part * LANES + j) * rows + r];
             sums[r][part] = sum_each(block);
         }
-    if (p->adds) add_to_sums(rows, DOT_GROUP / LANES, sums, c, p->c_row);
-    write_sums(rows, DOT_GROUP / LANES, sums, c, p->c_row);
+    write_sums(rows, GROUP / LANES, sums, c, p->c_row);
 }
 
-INLINE void dot_as(fa_type type, const thin_product *p, pacer *shared) {
-    pacer pace = *shared;
-    for (int first = 0; first < p->count; first += DOT_GROUP) {
-        const char *b[DOT_GROUP];
-        if (first + DOT_GROUP <= p->count) {
-            UNROLLED(j, DOT_GROUP) b[j] = p->b + (first + j) * p->b_row;
-        } else {  // the last row is repeated
-            for (int j = 0; j < DOT_GROUP; j++)
-                b[j] = p->b + fa_min(first + j, p->count - 1) * p->b_row;
-        }
-        for (int r = 0, rows; r < p->rows; r += rows) {
-            rows = next_pass_rows(p->rows - r);
-            const real *a = p->a + r * p->a_row;
-            real *c = p->c + r * p->c_row + first;
-            UNROLLED(i, PASS_ROWS)
-                if (rows == i + 1) dot_group(type, i + 1, p, a, b, c, &pace);
+// The scores of the keys from `first` on, which are fewer than a group, with the same bits.
+INLINE void dot_rest_as(fa_type type, int rows, const thin_product *p, int first) {
+    uintptr_t start = p->groups[first / GROUP] + p->offset;
+    for (; first < p->count; first += LANES, start += LANES * (uintptr_t)p->stride) {
+        int count = (int)fa_min(p->count - first, LANES);
+        for (int r = 0; r < rows; r++) {
+            vec block[LANES];
+            UNROLLED(j, LANES) block[j] = splat(0);
+            for (int c = 0; c < p->features; c += LANES) {
+                vec a = load(p->a + c * rows + r * LANES);
+                const char *key = (const char *)start + c * fa_type_size(type);
+                UNROLLED(j, LANES) {
+                    if (j == count) break;
+                    block[j] = fmadd(a, load_as(type, key + j * p->stride), block[j]);
+                }
+            }
+            real *c = p->c + r * p->c_row + first;  // past `count`, it may be the next row's
+            store(c, WHERE(lane_numbers() < splat((real)count), sum_each(block), load(c)));
         }
     }
+}
+
+OUTLINE void dot_rest(int rows, const thin_product *p, int first) {
+    WITH_IN_PLACE_TYPE(p->type, dot_rest_as, rows, p, first);
+}
+
+INLINE void dot_pass(fa_type type, int rows, const thin_product *p, pacer *shared) {
+    const thin_product copy = *p;  // which the stores to `c` cannot change
+    pacer pace = *shared;
+    int first = 0;
+    for (const uintptr_t *group = copy.groups; first + GROUP <= copy.count; first += GROUP, group++)
+        dot_group(type, rows, &copy, *group + copy.offset, copy.c + first, &pace);
     *shared = pace;
+    if (first < copy.count) dot_rest(rows, p, first);
 }
 
-// `depth` is whole vectors. It writes whole groups of DOT_GROUP columns.
-OUTLINE void dot(const thin_product *p, pacer *pace) {
-    FA_ASSERT(is_read_in_place(p->b_type) && p->depth % LANES == 0);
-    WITH_IN_PLACE_TYPE(p->b_type, dot_as, p, pace);
-}
-
-// Some of the terms of a combination: `depth` values of i, evenly spaced.
-typedef struct {
-    const real *a;
-    const char *b;
-    ptrdiff_t a_step, b_step, depth;
-    bool resumes;  // the sums go on from what `to` holds
-    int levels;    // of the stack that are added to the sums
-    real *to;
-} terms;
-
-// A block of consecutive terms. The sums go on from the last block, so cuts change no bit.
-INLINE terms block_of_terms(const thin_product *p, int number) {
-    int first = number * COMBINED_ROWS;
-    return (terms){.a = p->a + first,
-                   .b = p->b + first * p->b_row,
-                   .a_step = 1,
-                   .b_step = p->b_row,
-                   .depth = fa_min(COMBINED_ROWS, p->depth - first),
-                   .resumes = p->adds || number > 0,
-                   .to = p->c};
-}
-
-// `dot` sums every LANES-th term in one lane, and then sum_each adds the lanes as a tree:
-//
-//   ((0 + 2) + (4 + 6)) + ((1 + 3) + (5 + 7))      with 8 lanes
-//
-// This is the lane of the tree's leaf with a given number.
-INLINE int lane_of_leaf(int leaf) { return (leaf << 1 | leaf >> (LANE_BITS - 1)) & (LANES - 1); }
-
-// The terms of one leaf. Level n of the stack holds a finished subtree of 2^n leaves.
-INLINE terms leaf_of_terms(const thin_product *p, int leaf) {
-    int lane = lane_of_leaf(leaf);
-    int levels = __builtin_ctz(~(unsigned)leaf);
-    return (terms){.a = p->a + lane,
-                   .b = p->b + lane * p->b_row,
-                   .a_step = LANES,
-                   .b_step = LANES * p->b_row,
-                   .depth = (p->depth - lane + LANES - 1) / LANES,
-                   .levels = levels,
-                   .to = leaf == LANES - 1 ? p->c : p->stack + levels * p->level};
-}
-
-// `rows` by `width` vectors of the result, which start at element `at` of it.
-INLINE void combine_block(fa_type type, int rows, int width, const thin_product *p, const terms *t,
-                          const real *const *a, const char *b, ptrdiff_t at, pacer *pace) {
+// Adds `width` vectors of each of `steps` weighted tokens, and moves past them.
+INLINE void combine_steps(fa_type type, int rows, int width, int steps, pass_sums sums,
+                          const real **a, uintptr_t *token, ptrdiff_t stride, pacer *pace) {
     const ptrdiff_t size = LANES * fa_type_size(type);
-    const int steps = width == 1 ? 2 : PACED_VECTORS / width;
+    keep_pace(pace, steps * width * VECTOR_BYTES);
+    UNROLLED(j, steps) {
+        MULTIPLY_STEP(sums, rows, width, r, splat((*a)[r * FA_FEW_KEYS + j]), v,
+                      load_as(type, (const char *)*token + v * size));
+        *token += (uintptr_t)stride;
+        OPAQUE(*token);
+    }
+    *a += steps;
+    OPAQUE(*a);
+}
+
+// Tokens first..end, for `width` vectors of features from `feature` on. The sums go on from those
+// of the tokens before, so cuts change no bit.
+INLINE void combine_block(fa_type type, int rows, int width, const thin_product *p, int first,
+                          int end, int feature, pacer *pace) {
+    const int steps = PACED_VECTORS / width > 4 ? 4 : PACED_VECTORS / width;
+    const ptrdiff_t stride = p->stride;
     pass_sums sums;
-    if (t->resumes) {
-        UNROLLED(r, rows)
-            UNROLLED(v, width) sums[r][v] = load(t->to + at + r * p->c_row + v * LANES);
-    } else {
+    if (p->resumes || first)
+        read_sums(rows, width, sums, p->c + feature, p->c_row);
+    else
         clear_sums(rows, width, sums);
+    uintptr_t offset = p->offset + (uintptr_t)(feature * fa_type_size(type));
+    const real *a = p->a + first;
+    const uintptr_t *group = p->groups + (unsigned)first / GROUP;
+    for (const real *whole_end = p->a + (end & -GROUP); a != whole_end; group++) {
+        uintptr_t token = *group + offset;
+        const real *group_end = a + GROUP;
+        do combine_steps(type, rows, width, steps, sums, &a, &token, stride, pace);
+        while (a != group_end);
     }
-    ptrdiff_t i = 0;
-    ptrdiff_t left = t->depth;
-    for (; left >= steps; left -= steps) {
-        keep_pace(pace, steps * width * VECTOR_BYTES);
-        UNROLLED(step, steps) {
-            MULTIPLY_STEP(sums, rows, width, r, splat(a[r][i]), v, load_as(type, b + v * size));
-            i += t->a_step;
-            b += t->b_step;
-            OPAQUE(i);
-            OPAQUE(b);
-        }
-    }
-    for (; steps > 1 && left; left--) {
-        MULTIPLY_STEP(sums, rows, width, r, splat(a[r][i]), v, load_as(type, b + v * size));
-        i += t->a_step;
-        b += t->b_step;
-    }
-    for (int level = 0; level < t->levels; level++)
-        add_to_sums(rows, width, sums, p->stack + level * p->level + at, p->c_row);
-    write_sums(rows, width, sums, t->to + at, p->c_row);
+    if (__builtin_expect(end % GROUP, 0))
+        for (uintptr_t token = *group + offset; a != p->a + end;)
+            combine_steps(type, rows, width, 1, sums, &a, &token, stride, pace);
+    write_sums(rows, width, sums, p->c + feature, p->c_row);
 }
 
-// One pass over all the columns: in the widest blocks, and then in halves of those.
-INLINE void combine_pass(fa_type type, int rows, const thin_product *p, const terms *t,
-                         int first_row, pacer *pace) {
-    const real *a[PASS_ROWS];
-    UNROLLED(r, rows) a[r] = t->a + (first_row + r) * p->a_row;
-    const char *b = t->b;
-    ptrdiff_t at = first_row * p->c_row;
-    int vectors = padded(p->count) / LANES;
-    UNROLLED(halvings, 4) {
-        const int width = PASS_WIDTH >> halvings;
-        if (width > pass_width(rows)) continue;
-        for (; vectors >= width; vectors -= width) {
-            combine_block(type, rows, width, p, t, a, b, at, pace);
-            b += width * LANES * fa_type_size(type);
-            at += width * LANES;
-        }
-    }
-}
-
-INLINE void combine_as(fa_type type, const thin_product *p, pacer *shared) {
+// Each block of tokens goes over all the features: in the widest steps, and then in halves of them.
+INLINE void combine_pass(fa_type type, int rows, const thin_product *p, pacer *shared) {
     pacer pace = *shared;
-    int parts = p->stack ? LANES : (p->depth + COMBINED_ROWS - 1) / COMBINED_ROWS;
-    for (int part = 0; part < parts; part++) {
-        const terms t = p->stack ? leaf_of_terms(p, part) : block_of_terms(p, part);
-        for (int r = 0, rows; r < p->rows; r += rows) {
-            rows = next_pass_rows(p->rows - r);
-            UNROLLED(i, PASS_ROWS)
-                if (rows == i + 1) combine_pass(type, i + 1, p, &t, r, &pace);
+    // With one step for all the features, nothing is read twice.
+    int block = p->features == pass_width(rows) * LANES ? FA_FEW_KEYS : BLOCK_TOKENS;
+    for (int first = 0; first < p->count; first += block) {
+        int end = (int)fa_min(first + block, p->count);
+        int feature = 0;
+        UNROLLED(halvings, 4) {
+            const int width = PASS_WIDTH >> halvings;
+            if (width > pass_width(rows)) continue;
+            for (; feature + width * LANES <= p->features; feature += width * LANES)
+                combine_block(type, rows, width, p, first, end, feature, &pace);
         }
     }
     *shared = pace;
 }
 
-// It reads and writes whole vectors of columns.
-OUTLINE void combine(const thin_product *p, pacer *pace) {
-    FA_ASSERT(is_read_in_place(p->b_type) && p->depth > 0);
-    FA_ASSERT(!p->stack || (p->depth >= LANES && !p->adds));
-    WITH_IN_PLACE_TYPE(p->b_type, combine_as, p, pace);
+// Defines a table of functions, one for each number of rows. Apart, each gets all the registers.
+#define DEFINE_PASS(pass, product, rows)                                         \
+    static void pass##_##rows(const product *p, pacer *pace) {                   \
+        if (rows <= PASS_ROWS) WITH_IN_PLACE_TYPE(p->type, pass, rows, p, pace); \
+    }
+#define DEFINE_PASSES(table, pass, product)                                                 \
+    DEFINE_PASS(pass, product, 1)                                                           \
+    DEFINE_PASS(pass, product, 2)                                                           \
+    DEFINE_PASS(pass, product, 3)                                                           \
+    DEFINE_PASS(pass, product, 4)                                                           \
+    DEFINE_PASS(pass, product, 5)                                                           \
+    DEFINE_PASS(pass, product, 6)                                                           \
+    static void (*const table[])(const product *, pacer *) = {pass##_1, pass##_2, pass##_3, \
+                                                              pass##_4, pass##_5, pass##_6}
+
+_Static_assert(BLOCK_TOKENS % GROUP == 0, "a block is whole groups");
+_Static_assert(PASS_ROWS <= 6, "a pass for each number of rows");
+DEFINE_PASSES(DOT_PASSES, dot_pass, thin_product);
+DEFINE_PASSES(COMBINE_PASSES, combine_pass, thin_product);
+
+// Several passes take a block of tokens at a time, which stays in the L1 cache for all of them.
+static void run_passes(bool dots, const thin_product *p, pacer *pace) {
+    thin_product part = *p;
+    for (int first = 0; first < p->count; first += BLOCK_TOKENS) {
+        part.groups = p->groups + first / GROUP;
+        part.count = (int)fa_min(BLOCK_TOKENS, p->count - first);
+        for (int row = 0; row < p->rows; row += part.rows) {
+            part.rows = next_pass_rows(p->rows - row);
+            part.a = p->a + (dots ? row * p->features : row * FA_FEW_KEYS + first);
+            part.c = p->c + row * p->c_row + (dots ? first : 0);
+            (dots ? DOT_PASSES : COMBINE_PASSES)[part.rows - 1](&part, pace);
+        }
+        part.resumes = true;
+    }
+}
+
+// `c` needs room for one vector more.
+INLINE void dot(const thin_product *p, pacer *pace) {
+    FA_ASSERT(is_read_in_place(p->type) && p->features % LANES == 0);
+    if (p->rows <= PASS_ROWS)
+        DOT_PASSES[p->rows - 1](p, pace);
+    else
+        run_passes(true, p, pace);
+}
+
+INLINE void combine(const thin_product *p, pacer *pace) {
+    FA_ASSERT(is_read_in_place(p->type) && p->features % LANES == 0 && p->count > 0);
+    if (p->rows <= PASS_ROWS)
+        COMBINE_PASSES[p->rows - 1](p, pace);
+    else
+        run_passes(false, p, pace);
 }
 
 #endif

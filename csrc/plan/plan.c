@@ -71,6 +71,7 @@ bool fa_add_piece(fa_plan *plan, const fa_piece *piece) {
     plan->pieces[plan->count++] = *piece;
     plan->most_rows = fa_max(plan->most_rows, piece->rows * piece->kv_heads);
     plan->most_keys = fa_max(plan->most_keys, piece->end_key - piece->first_key);
+    if (!piece->first_row) plan->unit_keys += (double)(piece->end_key - piece->first_key);
     plan->most_kv_heads = (int)fa_max(plan->most_kv_heads, piece->kv_heads);
     return true;
 }

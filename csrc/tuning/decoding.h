@@ -4,8 +4,12 @@
 
 enum {
     // Places in memory that are fetched side by side. A CPU's own prefetcher follows each of them,
-    // which keeps more lines in flight than one stream can have.
-    STRANDS = 4,
+    // which keeps more lines in flight than one stream can have. Keys and values get three each,
+    // which do not lie a power of two apart.
+    STRANDS = 6,
+    // Each line is asked for again when its strand has gone on this far. A request that the CPU
+    // dropped would otherwise stall the next tile for the whole latency of memory.
+    REPEAT_BYTES = 256,
     // Keys and values of a tile up to this size are all fetched during the tile before. Beyond it,
     // two tiles would not fit in the L2 cache, and they are read and fetched in stages.
     WHOLE_TILE_BYTES = 192 << 10,
@@ -18,8 +22,8 @@ enum {
     // Keys that are scored at once when an array stores them feature by feature: enough to read a
     // whole page of memory from each feature in turn.
     AHEAD_KEYS = 1024,
-    // Values that are combined at once. They stay in the L1 cache for all their features.
-    COMBINED_ROWS = 32,
+    // Tokens that are multiplied at once. They stay in the L1 cache for all features and rows.
+    BLOCK_TOKENS = 32,
 
     // The last tasks, for each thread, are not claimed ahead of time.
     LATE_TASKS = 4,

@@ -15,7 +15,7 @@ cdef Pages pages_in(Contents contents):
     pages.owner, pages.batch, pages.keys = contents, c.batch, c.longest
     pages.kv_heads, pages.features, pages.value_features = c.format.kv_heads, c.format.features, c.format.value_features
     pages.k_kind = pages.v_kind = c.format.type
-    pages.k_strides[:] = [head, size, size * FA_PAGE_TOKENS]
+    pages.k_strides[:] = [head, size * c.format.features, size]
     pages.v_strides[:] = [head, size * c.format.value_features, size]
     pages.c = fa_paging_of(c)
     return pages

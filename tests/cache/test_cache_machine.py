@@ -14,7 +14,7 @@ from support import F32, TYPES, assert_within, each_target
 
 from fastattn import KVCache, _core
 
-HEADS, KV_HEADS, D, DV, PAGE = 4, 2, 3, 5, _core.PAGE_TOKENS
+HEADS, KV_HEADS, PAGE = 4, 2, _core.PAGE_TOKENS
 OPTIONS = [{}, {"window": (3, 0)}, {"alibi_slopes": 0.3, "sinks": 1.0}, {"causal": False}]
 CLONES = [copy.copy, copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))]
 # For numbers from -1 to 1: how far one coding may move them, and the integer products a result.
@@ -48,8 +48,10 @@ class CacheMachine(RuleBasedStateMachine):
         batch=st.integers(1, 3),
         dtype=st.sampled_from([*TYPES, *CODING]),
         window=st.sampled_from([None, None, 1, 5, PAGE + 1, 150]),
+        sizes=st.sampled_from([(3, 5), (16, 16), (16, 21)]),  # narrow, read in place, and packed
     )
-    def create(self, batch, dtype, window):
+    def create(self, batch, dtype, window, sizes):
+        D, DV = self.D, self.DV = sizes
         self.pages_before = _core.live_pages()
         cache = KVCache(batch, KV_HEADS, D, value_dim=DV, dtype=dtype, sliding_window=window)
         self.name, self.window = cache.dtype, window
@@ -75,7 +77,7 @@ class CacheMachine(RuleBasedStateMachine):
         data=st.data(),
     )
     def append(self, n, ragged, layout, data):
-        now, k, v = self.now, self.random(KV_HEADS, n, D), self.random(KV_HEADS, n, DV)
+        now, k, v = self.now, self.random(KV_HEADS, n, self.D), self.random(KV_HEADS, n, self.DV)
         counts = [data.draw(st.integers(0, n)) if ragged else n for _ in now.sequences]
         for b, (old, count) in enumerate(zip(now.sequences, counts, strict=True)):
             k[b, :, count:] = v[b, :, count:] = np.nan
@@ -105,7 +107,7 @@ class CacheMachine(RuleBasedStateMachine):
 
     @rule(n=st.integers(1, 200))
     def refuse_an_append(self, n):
-        k, v = self.random(KV_HEADS, n, D), self.random(KV_HEADS, n, DV).astype(float)
+        k, v = self.random(KV_HEADS, n, self.D), self.random(KV_HEADS, n, self.DV).astype(float)
         if self.dtype == v.dtype:
             v = v[:, :, 1:]
         v[-1, -1, -1:, -1] = 1e300
@@ -147,7 +149,7 @@ class CacheMachine(RuleBasedStateMachine):
         self.models = self.models[1:] + self.models[:keep]
 
     def compare(self, L, real_rows, offsets, **options):
-        q = self.random(HEADS, L, D)
+        q = self.random(HEADS, L, self.D)
         results = {target: self.now.cache.attend(q, **options) for target in each_target()}
         own = {"causal": True} | options
         if self.window:

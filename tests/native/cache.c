@@ -199,7 +199,7 @@ static fa_status attend(const story *s, const model *m) {
     p.kv_lengths = (fa_array){(char *)m->cache->lengths, FA_INT64, .batch = {sizeof(int64_t)}};
     ptrdiff_t size = (ptrdiff_t)size_of(f->type);
     ptrdiff_t head = fa_head_bytes(f, false);
-    p.k = (fa_array){s->q.data, f->type, head, size, size * FA_PAGE_TOKENS, {0}};
+    p.k = (fa_array){s->q.data, f->type, head, size * f->features, size, {0}};
     p.v = (fa_array){s->q.data, f->type, head, size * f->value_features, size, {0}};
     p.paging = fa_paging_of(m->cache);
     fa_status status = fa_forward(&p);
