@@ -41,7 +41,17 @@ def test_docstring(name):
                 run_doctest(inspect.getdoc(value), f"{name}.{member}", {})
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/migrating.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/api.md",
+        "docs/migrating.md",
+        "docs/pytorch.md",
+        "docs/jax.md",
+        "docs/flash-attn.md",
+    ],
+)
 def test_page(page, tmp_path, monkeypatch):
     """A page's blocks share their names. One that would download a model is only compiled."""
     monkeypatch.chdir(tmp_path)

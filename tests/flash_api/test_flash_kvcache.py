@@ -84,6 +84,7 @@ def test_one_length_for_all(length, rows, dtype):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("cache", ["rows", "blocks"])
+@pytest.mark.slow
 def test_a_compiled_step(cache):
     shape, arguments, _ = CACHES[cache]
     q, (k, v) = normal(2, 1, 4, 6), normal(2, 2, 1, 2, 6, seed=1)

@@ -10,6 +10,10 @@ jax = pytest.importorskip("jax")
 
 from fastattn.jax import dot_product_attention  # noqa: E402
 
+needs_a_recent_yardstick = pytest.mark.skipif(
+    "return_residual" not in inspect.signature(jax.nn.dot_product_attention).parameters,
+    reason="this JAX has no return_residual, and ignores a window that comes alone",
+)
 Q, K, V = normal(2, 5, 4, 8), normal(2, 9, 2, 8, seed=1), normal(2, 9, 2, 8, seed=2)
 KEEP, BIAS = (normal(2, 1, 5, 9) > -1) | (np.arange(9) == 0), normal(4, 5, 9)
 LENGTHS = np.int32([12, 4])
@@ -30,6 +34,7 @@ def with_gradients(function, arrays, **arguments):
     return jax.jit(jax.grad(loss, has_aux=True))(arrays)
 
 
+@needs_a_recent_yardstick
 def test_the_signature():
     ours, theirs = (
         [(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values()]
@@ -52,6 +57,7 @@ def test_the_signature():
     ],
     ids=["arrays", "causal", "padded queries", "window ahead", "no batch"],
 )
+@needs_a_recent_yardstick
 def test_results_and_gradients(arrays, arguments):
     arrays = {"query": Q, "key": K, "value": V} | arrays
     assert_same(
@@ -60,6 +66,7 @@ def test_results_and_gradients(arrays, arguments):
     )
 
 
+@needs_a_recent_yardstick
 def test_traced_windows():
     def mapped(function):
         call = jax.vmap(lambda a, b: function(Q, K, V, local_window_size=(a, b)))
@@ -71,6 +78,8 @@ def test_traced_windows():
     assert not ours[3].any()
 
 
+@needs_a_recent_yardstick
+@pytest.mark.slow
 def test_bfloat16():
     arrays = {"query": Q, "key": K, "value": V}
     halves = {name: x.astype(jax.numpy.bfloat16) for name, x in arrays.items()}

@@ -125,6 +125,7 @@ def test_vmap_is_one_call_with_a_gradient_for_each_entry(mapped):
     assert_same(got, want, 1e-5)
 
 
+@pytest.mark.slow
 def test_jacobians_inside_scan_and_checkpoint():
     def stack(attend, x):
         layer = jax.checkpoint(lambda x, _: (attend(x, x, x), None))
@@ -164,7 +165,7 @@ def test_precision_reaches_the_kernels():
 
 
 def test_float64():
-    with jax.enable_x64():
+    with (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)():
         q = Q.astype(np.float64)
         assert_same(attention(q, K, V), fastattn.attention(q, K, V))
 

@@ -4,8 +4,6 @@ import contextlib
 import doctest
 import itertools
 import multiprocessing
-import pathlib
-import re
 import subprocess
 import sys
 
@@ -366,11 +364,3 @@ def test_docstring_example(name):
     (example,) = doctest.DocTestFinder().find(getattr(fastattn.torch, name), globs={})
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
-
-
-def test_examples_in_the_manual():
-    page = (pathlib.Path(__file__).parents[2] / "docs" / "pytorch.md").read_text()
-    names = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert names["sinks"].grad.any()
-    assert names["lse"].shape == (300, 8)

@@ -63,7 +63,10 @@ def test_the_drop_in_scripts(assigned, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("exporter", ["torchscript", "dynamo", "exported"])
+@pytest.mark.parametrize(
+    "exporter",
+    ["torchscript", *(pytest.param(x, marks=pytest.mark.slow) for x in ("dynamo", "exported"))],
+)
 def test_onnx(exporter):
     options = {**OPTIONS["bias"](), **OPTIONS["masks"](), "window": (2, 1), "softcap": 2.0}
 

@@ -80,6 +80,7 @@ def test_opcheck_of_packed_backward():
     assert set(results.values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 def test_compiles_to_one_graph_for_every_length():
     compiled = torch.compile(three_calls, backend="aot_eager", fullgraph=True, dynamic=True)
     for length, stance in [(7, "default"), (9, "fail_on_recompile")]:
@@ -91,6 +92,7 @@ def test_compiles_to_one_graph_for_every_length():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_inductor():
     """Inductor asserts the strides of each result. This graph gives it no C++ to compile."""
 
