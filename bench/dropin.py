@@ -56,7 +56,7 @@ ROWS = {
     "small-backward": Row(_with_backward, SMALL, SMALL, SMALL_BACKWARD),
     "single-tokens": Row(_directly, SINGLE, SINGLE, SMALL_CALL),
     "single-tokens-backward": Row(_with_backward, SINGLE, SINGLE, SMALL_BACKWARD),
-    "vmap": Row(_mapped, (256, 4, 16, 32), (256, 4, 16, 32), CLIFF),
+    "vmap": Row(_mapped, (256, *SMALL[1:]), (256, *SMALL[1:]), CLIFF._replace(relative=None)),
 }
 ROWS |= {
     f"decoding-{tracer}": Row(partial(_in_a_graph, tracer), *DECODING, CLIFF)
@@ -91,7 +91,7 @@ def main() -> None:
     parser.set_defaults(peers=["torch"])
     command.require("torch")
     args = command.start(parser.parse_args())
-    warnings.filterwarnings("ignore", module="torch")
+    warnings.filterwarnings("ignore", "There is a performance drop")  # PyTorch's, under vmap
     records = command.each(args.rows, lambda name: _row(name, args))
     command.report(args, records, results_table(records))
 

@@ -9,12 +9,13 @@ import argparse
 import importlib.util
 from collections.abc import Callable
 from functools import partial
+from timeit import timeit
 from typing import Any
 
 from .lib import command
 from .lib.peak import megabytes, peak_bytes
 from .lib.results import judged, results_table
-from .lib.timing import Call, best_times
+from .lib.timing import Call, SelfTimed, best_times
 from .targets import PATCH
 
 # The error that a whole model may show, as a share of its largest result.
@@ -89,20 +90,22 @@ def _row(name: str, args: argparse.Namespace) -> command.Record | None:
     torch.manual_seed(0)
     job = ROWS[name](torch)
 
-    def patched() -> Any:
+    def patched(call: Call) -> Any:
         with patch(args.precision) as handle:
-            result = job()
+            result = call()
         if not handle.calls:
             raise SystemExit(f"{name}: the patch served no call")
         return result
 
-    calls = {"fastattn": patched, "PyTorch: alone": job}
-    got, want = (call() for call in calls.values())
+    got, want = patched(job), job()
     if want is not None:  # With dropout, the two have other results.
         error = (got - want).abs().max() / want.abs().max()
         if not error <= TOLERANCES[args.precision]:
             raise SystemExit(f"{name}: the patch moved the result by {error:.1e}")
-    peaks = {who: peak_bytes(call) for who, call in calls.items()}
+    peaks = {"fastattn": peak_bytes(partial(patched, job)), "PyTorch: alone": peak_bytes(job)}
+    # A program patches once, so the time of that is left out.
+    calls = {"fastattn": SelfTimed(partial(patched, partial(timeit, job, number=1)))}
+    calls["PyTorch: alone"] = SelfTimed(partial(timeit, job, number=1))
     record = judged(name, best_times(calls, args.seconds, rounds=args.rounds), PATCH)
     sizes = " / ".join(map(megabytes, peaks.values()))
     return record | {"peak_bytes": peaks, "cells": {"peak memory, patched / alone": sizes}}

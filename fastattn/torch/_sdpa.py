@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import math
 import threading
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.compiler import is_dynamo_compiling
 from torch.jit._builtins import _register_builtin
 from torch.nn import functional
@@ -155,7 +157,11 @@ def serve(
         return None
     if torch.is_autocast_enabled("cpu"):
         tensors = [autocast(x) for x in tensors]
-    return _serve(options, grouped, *tensors)
+    if is_dynamo_compiling() or not torch._C._is_tracing():
+        return _serve(options, grouped, *tensors)
+    # The tracer warns of every look at a shape, which PyTorch's function takes unseen, in C++.
+    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+        return _serve(options, grouped, *tensors)
 
 
 def _may_fuse() -> bool:
@@ -168,9 +174,20 @@ _may_fuse._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def _are_dense_on_cpu(tensors: list[Tensor]) -> bool:
     for x in tensors:
-        if type(x) not in PLAIN_TYPES or not x.is_cpu or x.is_nested or x.layout != torch.strided:
+        if not (type(x) in PLAIN_TYPES or _is_a_known_shape(x)):
+            return False
+        if not x.is_cpu or x.is_nested or x.layout != torch.strided:
             return False
     return True
+
+
+def _is_a_known_shape(x: Any) -> bool:
+    """Whether this is what `torch.export` traces with, and no size of it depends on data."""
+    if type(x) is not FakeTensor:
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols  # slow to import
+
+    return not has_free_unbacked_symbols(x)
 
 
 def _serve(

@@ -20,7 +20,8 @@ from torch_support import kernel_calls, randn, run_in_onnx  # noqa: E402
 from fastattn.torch import attention, patch  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(nested tensors|NestedTensor|torch.jit|TorchScript-based|Converting a tensor|performance drop)"
+    "ignore:.*(nested tensors|NestedTensor|torch.jit|TorchScript-based)",
+    "ignore:.*(Converting a tensor|performance drop)",
 )
 PADDING = torch.arange(7) >= torch.tensor([[7], [3], [5]])
 FUTURE = torch.ones(7, 7, dtype=torch.bool).triu(1)

@@ -202,3 +202,35 @@ def test_vmap_of_the_backward_pass_is_one_call(batch):
         mapped = torch.vmap(pull_back)(d_outs)
     assert len(calls) == 1
     assert_close(mapped, tuple(map(torch.stack, zip(*map(pull_back, d_outs), strict=True))))
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_the_drop_in_is_traced_without_warnings():
+    traced = torch.jit.trace(DropIn(), tuple(randn(3, 1, 2, 5, 8)))
+    longer = randn(3, 2, 2, 9, 8)
+    assert_close(traced(*longer), DropIn()(*longer))
+
+
+def test_the_drop_in_is_exported_with_dynamic_shapes():
+    def masked(q, k, v):
+        return ours(q, k, v, k[:, :1, None, :, 0] > -1)
+
+    B, L, S = (torch.export.Dim(name) for name in "BLS")
+    shapes = {0: B, 2: L}, {0: B, 2: S}, {0: B, 2: S}
+    examples = randn(2, 4, 3, 8), randn(2, 4, 5, 8), randn(2, 4, 5, 8)
+    program = torch.export.export(Calls(masked), examples, dynamic_shapes=shapes).module()
+    inputs = randn(3, 4, 1, 8), *randn(2, 3, 4, 9, 8)
+    with kernel_calls() as calls:
+        got = program(*inputs)
+    assert calls
+    assert_close(got, masked(*inputs))
+
+
+def test_export_leaves_sizes_that_depend_on_data_to_pytorch():
+    def picked(q, k, v):
+        q = q[:, q[0, :, 0] > 0]
+        torch._check(q.shape[1] > 0)
+        return ours(q, k, v)
+
+    inputs = tuple(randn(3, 2, 9, 8))
+    assert_close(torch.export.export(Calls(picked), inputs).module()(*inputs), picked(*inputs))
