@@ -112,6 +112,7 @@ def test_dropout_follows_the_generator():
     assert torch.equal(*results[:2]) and not torch.equal(*results[1:])
 
 
+@pytest.mark.slow
 def test_it_compiles_whole():
     def both(qkv, starts):
         batched = flash.flash_attn_qkvpacked_func(qkv, causal=True, window_size=(2, 0))

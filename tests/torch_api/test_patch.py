@@ -288,7 +288,9 @@ def test_the_fused_operators(dtype):
         assert len(served) == 1
 
 
-@pytest.mark.parametrize("saving", ["script", "trace", "export"])
+@pytest.mark.parametrize(
+    "saving", [pytest.param("script", marks=pytest.mark.slow), "trace", "export"]
+)
 def test_saved_programs_hold_only_pytorchs_operators(saving):
     for model, inputs in (
         (Attend(), tuple(randn(3, 1, 2, 7, 8))),

@@ -58,6 +58,7 @@ def three_calls(q, k, v):
     return out * lse[..., None] + packed.transpose(0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["contiguous", "like_q", "tokens_first"])
 def test_opcheck(order):
     options = {"causal": True, "window": (2, 0), "dropout": 0.1, "seed": torch.tensor(1)}

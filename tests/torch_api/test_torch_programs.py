@@ -19,7 +19,7 @@ from fastattn.torch import scaled_dot_product_attention as ours  # noqa: E402
 
 theirs = torch.nn.functional.scaled_dot_product_attention
 
-PROGRAMS = 2 * settings.default.max_examples
+PROGRAMS = settings.default.max_examples
 MODES = [torch.enable_grad] * 8 + [torch.no_grad, torch.inference_mode]
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-3, torch.bfloat16: 0.1}
 
@@ -136,7 +136,9 @@ def compare(seed, function, context=contextlib.nullcontext):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("part", [0, *(pytest.param(i, marks=pytest.mark.slow) for i in (1, 2, 3))])
+@pytest.mark.parametrize(
+    "part", [0, *(pytest.param(i, marks=pytest.mark.slow) for i in range(1, 8))]
+)
 @pytest.mark.parametrize("way", ["drop-in", "patch"])
 def test_random_programs(way, part):
     call = (ours,) if way == "drop-in" else (theirs, fastattn.torch.patch)

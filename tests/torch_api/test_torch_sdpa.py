@@ -81,14 +81,24 @@ def calls(draw):
     return tensors, {**options, "scale": random.choice([None, 0.3]), "dropout_p": rarely(0.0, 0.5)}
 
 
-@settings(max_examples=3 * settings.default.max_examples)
-@given(calls())
-def test_agrees_with_pytorch(call):
+def check_call(call):
     tensors, options = call
     served = compare(*tensors, tolerance=1e-10, **options)
     q, k, v, *mask = tensors
     unequal_groups = options["enable_gqa"] and k.shape[-3:-2] != v.shape[-3:-2]
     assert served is not False or unequal_groups or (q.ndim == 4 and mask and mask[0].ndim < 2)
+
+
+@given(calls())
+def test_agrees_with_pytorch(call):
+    check_call(call)
+
+
+@pytest.mark.slow
+@settings(max_examples=6 * settings.default.max_examples)
+@given(calls())
+def test_agrees_with_pytorch_on_more_calls(call):
+    check_call(call)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
