@@ -131,11 +131,12 @@ static void attend_many(workspace *w, state s, int64_t first, int64_t end) {
             tile t = tile_of(w, row, (int)fa_min(PANEL_ROWS, w->row_count - row), &w->bands[panel]);
             t.rows_across = true;
             t.stride = PANEL_ROWS;
-            t.defers_bias = !rounds(w);
+            bool rounded = panel_rounds(w, t.band);
+            t.defers_bias = !rounded;
             for (int64_t from = key; open_part(&t, &from, stop);) {
                 if (!o.keys.data) load_tokens(&o, w, key, (int)(stop - key));
                 if (t.biased && w->problem->bias.data) wish_for_bias(w, row + PANEL_ROWS, key, end);
-                if (rounds(w))
+                if (rounded)
                     absorb_rounded_tile(w, panel_state(w, s, panel), panel, &t, &o);
                 else
                     absorb_tile(w, panel_state(w, s, panel), panel, &t, &o);

@@ -43,7 +43,8 @@ typedef struct {
     word_kind kind;
 } form;
 
-enum { LONG_UNROLL = VECTOR_REGISTERS < 32 };  // integer kernels of few sums take longer turns
+// With few registers a step of integers is short, so more of them share a turn of the loop.
+enum { LONG_UNROLL = VECTOR_REGISTERS < 32 };
 enum { MOST_BLOCK_ROWS = 8, MOST_BLOCK_VECTORS = 8, UNROLL_DEPTH = 2 };
 typedef vec block_sums[MOST_BLOCK_ROWS][MOST_BLOCK_VECTORS];
 
@@ -168,21 +169,18 @@ INLINE void start_sums(form f, product p, int row, block_sums sums) {
         UNROLLED(v, f.vectors) sums[r][v] = (vec)((words)sums[r][v] + (words)splat(row_starts[r]));
 }
 
-// Computes f.rows by f.vectors of the product, from `row` on. `pace` may be NULL.
-INLINE void multiply_block(form f, product p, int row, pacer *pace) {
+// Computes f.rows by f.vectors of the product, from `row` on.
+INLINE void multiply_block(form f, product p, int row) {
     block_sums sums;
     start_sums(f, p, row, sums);
 
     const real *a[MOST_BLOCK_ROWS];
     UNROLLED(r, f.rows) a[r] = p.a + (row + r) * p.a_row;
     const char *b = p.b;
-    const int unroll =
-        pace || (is_integer(f.kind) && LONG_UNROLL) ? 2 * UNROLL_DEPTH : UNROLL_DEPTH;
+    const int unroll = is_integer(f.kind) && LONG_UNROLL ? 2 * UNROLL_DEPTH : UNROLL_DEPTH;
     int left = p.depth;
     for (; left >= unroll; left -= unroll) {
         UNROLLED(i, unroll) {
-            int every = f.vectors < 2 ? 4 : MOST_BLOCK_VECTORS / f.vectors;
-            if (pace && i % every == 0) keep_pace(pace, every * f.vectors);
             if (!is_crossed(f.kind))
                 multiply_step(f, sums, a, i * p.a_step, b + i * p.b_step);
             else if (i % 2 == 0)
@@ -216,12 +214,12 @@ INLINE void multiply_column(form f, product p, wish_list *wishes) {
     int row = 0;
     for (; row + f.rows <= p.rows; row += f.rows) {
         fetch_some(wishes);
-        multiply_block(f, p, row, NULL);
+        multiply_block(f, p, row);
     }
     UNROLLED(halvings, 3) {
         int rows = 4 >> halvings;
         if (rows >= f.rows || row + rows > p.rows) continue;
-        multiply_block(resized(f, rows, f.vectors), p, row, NULL);
+        multiply_block(resized(f, rows, f.vectors), p, row);
         row += rows;
     }
 }

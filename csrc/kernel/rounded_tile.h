@@ -9,6 +9,7 @@
 #ifndef FASTATTN_KERNEL_ROUNDED_TILE_H
 #define FASTATTN_KERNEL_ROUNDED_TILE_H
 
+#include "../tuning/masks.h"
 #include "exact_tile.h"
 
 typedef bits row_mask[SCORE_VECTORS];
@@ -72,6 +73,14 @@ static void start_rounding(workspace *w) {
         for (int width = 0; width < space->widths; width++)
             space->queries[width][panel].stage = UNPACKED;
     }
+}
+
+// Whether a panel's rows share enough keys to pay for rounding. Where its band starts late, each
+// block also serves fewer panels.
+INLINE bool panel_rounds(const workspace *w, const fa_band *band) {
+    if (FA_DOUBLE || !w->products.rounds) return false;
+    int fewest = w->products.integers[0]->fewest_keys + (band->common_first ? BLOCK_KEYS : 0);
+    return band->common_end - band->common_first >= fewest;
 }
 
 // Call when a tile's tokens are loaded.
@@ -139,14 +148,14 @@ OUTLINE void find_offsets(block_scores *b, const real *queries, const real *mean
         find_offsets_as(1, b->offsets + lane, queries + lane, means, features);
 }
 
-// Fills in raw scores, steps and offsets. `exact` marks the rows that no integers could serve.
-static void score_block(workspace *w, int panel, const tile *t, const tokens *o, block_scores *b,
-                        row_mask exact) {
+// Fills in raw scores, steps and offsets.
+static void score_block(workspace *w, int panel, const tile *t, const tokens *o, block_scores *b) {
     product_space *space = &w->products;
     int features = (int)w->problem->features;
     int vectors = padded(t->row_count) / LANES;
     packed queries = by_rows(panel_queries(w, panel), PANEL_ROWS);
     packed keys = from_key(o->keys, t->first_key - o->first);
+    row_mask exact;  // the rows that no integers have served
     for (int v = 0; v < vectors; v++) exact[v] = ~(bits){0};
     bool any_served = false;
     for (int width = 0; width < space->widths; width++) {
@@ -190,27 +199,53 @@ static void score_block(workspace *w, int panel, const tile *t, const tokens *o,
     }
 }
 
-// Turns raw scores into final ones, for the options and for exact weights.
-static void finish_scores(const tile *t, block_scores *b) {
+INLINE bool has_score_options(const tile *t) {
+    const fa_problem *p = t->sequence->problem;
+    return t->biased || p->softcap || p->slopes.data;
+}
+
+// `bias` may be NULL, and has no holes.
+INLINE void scale_raw_scores(block_scores *b, const real *bias) {
     for (int lane = 0; lane < b->rows; lane += LANES) {
         vec step = load(b->steps + lane);
         vec offset = load(b->offsets + lane);
-        for (real *at = b->raw + lane; at < b->raw + BLOCK_KEYS * PANEL_ROWS; at += PANEL_ROWS)
-            store(at, fmadd(load(at), step, offset));
+        real *raw = b->raw + lane;
+        for (int at = 0; at < BLOCK_KEYS * PANEL_ROWS; at += CHAINS * PANEL_ROWS)
+            UNROLLED(i, CHAINS) {
+                int line = at + i * PANEL_ROWS;
+                vec score = fmadd(load(raw + line), step, offset);
+                if (bias) score = maximum(splat(-REAL_MAX), score + load(bias + lane + line));
+                store(raw + line, score);
+            }
         store(b->steps + lane, splat(1));
+        store(b->offsets + lane, splat(0));
     }
+}
+
+// Turns raw scores into final ones, for the options and for exact weights. A bias that is the only
+// option is added on the way.
+OUTLINE void finish_scores(const tile *t, block_scores *b) {
+    const fa_problem *p = t->sequence->problem;
+    if (t->biased && t->bias && !p->softcap && !p->slopes.data) {
+        scale_raw_scores(b, t->bias);
+        return;
+    }
+    scale_raw_scores(b, NULL);
     adjust_scores(t);
 }
 
-// Finds the top scores. Those of the rows marked `unbounded`, whose step is 1, may be too large for
-// a rough exponential, so there the top moves into the offset.
-INLINE void find_top_scores(block_scores *b, const row_mask unbounded) {
-    for (int v = 0, lane = 0; lane < b->rows; v++, lane += LANES) {
+// Finds the top scores. One that is too large for a rough exponential moves into the offset.
+INLINE void find_top_scores(block_scores *b) {
+    for (int lane = 0; lane < b->rows; lane += LANES) {
         vec top = largest(b->raw + lane, PANEL_ROWS, BLOCK_KEYS, splat(-INFINITY));
-        store(b->tops + lane, blend(unbounded[v], splat(0), top));
-        if (!any_lane(unbounded[v])) continue;
-        store(b->offsets + lane, blend(unbounded[v], top, load(b->offsets + lane)));
-        vec moved = blend(unbounded[v], maximum(splat(-REAL_MAX), top), splat(0));
+        vec step = load(b->steps + lane);
+        bits large = ~(bits)(absolute(top * step) <= splat(LARGEST_ROUGH_SCORE));
+        store(b->tops + lane, top);
+        if (!any_lane(large)) continue;
+        vec offset = load(b->offsets + lane);
+        store(b->tops + lane, blend(large, splat(0), top));
+        store(b->offsets + lane, blend(large, fmadd(top, step, offset), offset));
+        vec moved = blend(large, maximum(splat(-REAL_MAX), top), splat(0));
         for (real *at = b->raw + lane; at < b->raw + BLOCK_KEYS * PANEL_ROWS; at += PANEL_ROWS)
             store(at, load(at) - moved);
     }
@@ -271,11 +306,6 @@ static void absorb_weights(workspace *w, state s, int panel, const block_scores 
     w->products.integers[0]->multiply_values(&p, &w->wishes);
 }
 
-INLINE bool has_score_options(const tile *t) {
-    const fa_problem *p = t->sequence->problem;
-    return t->biased || p->softcap || p->slopes.data;
-}
-
 static void absorb_block(workspace *w, state s, int panel, const tile *t, const tokens *o) {
     const fa_problem *p = w->problem;
     const fa_products *products = w->products.integers[0];
@@ -283,8 +313,7 @@ static void absorb_block(workspace *w, state s, int panel, const tile *t, const 
     b.raw = t->scores;
     b.rows = t->row_count;
     b.weights = w->products.weights;
-    row_mask unbounded;
-    score_block(w, panel, t, o, &b, unbounded);
+    score_block(w, panel, t, o, &b);
 
     // Dropout comes between the sum of the weights and their rounding, which are one pass.
     const operand *values = NULL;
@@ -292,15 +321,12 @@ static void absorb_block(workspace *w, state s, int panel, const tile *t, const 
         values = packed_once(&w->products.values[block_number(t->first_key)], products->pack_values,
                              from_key(o->values, t->first_key - o->first), BLOCK_KEYS,
                              p->value_features);
-    if (!values || has_score_options(t)) {
-        finish_scores(t, &b);
-        UNROLLED(v, SCORE_VECTORS) unbounded[v] = ~(bits){0};
-    }
+    if (!values || has_score_options(t)) finish_scores(t, &b);
     if (!values) {
         absorb_scores(w, s, panel, t, o);
         return;
     }
-    find_top_scores(&b, unbounded);
+    find_top_scores(&b);
     products->weigh(&b);
     absorb_weights(w, s, panel, &b, values);
 }
@@ -314,14 +340,17 @@ INLINE tile part_of(const tile *t, int64_t first, int64_t end) {
     return part;
 }
 
-// The holes of every mask are in the bias.
+// The holes of every mask are in the bias. What a faint bias pushes down may be garbage too, and
+// must set no step.
 static bool bias_masks(const tile *t, int64_t key) {
     const real *bias = t->bias + (key - t->first_key) * PANEL_ROWS;
     for (int lane = 0; lane < t->row_count; lane += LANES) {
-        bits fine = ~(bits){0};
+        vec lows[CHAINS] = {splat(0), splat(0), splat(0), splat(0)};
         for (int line = 0; line < BLOCK_KEYS; line += CHAINS)
             UNROLLED(i, CHAINS)
-                fine &= (bits)(load(bias + (line + i) * PANEL_ROWS + lane) > splat(MASKING_BIAS));
+                lows[i] = minimum(load(bias + (line + i) * PANEL_ROWS + lane), lows[i]);
+        bits fine = ~(bits){0};
+        UNROLLED(i, CHAINS) fine &= (bits)(lows[i] > splat(FA_FAINT_BIAS));
         if (any_lane(~fine & (bits)(lane_numbers() < splat((real)(t->row_count - lane)))))
             return true;
     }
@@ -330,10 +359,6 @@ static bool bias_masks(const tile *t, int64_t key) {
 
 // `s` is the panel's state.
 static void absorb_rounded_tile(workspace *w, state s, int panel, const tile *t, const tokens *o) {
-    if (t->band->common_end - t->band->common_first < w->products.integers[0]->fewest_keys) {
-        absorb_tile(w, s, panel, t, o);
-        return;
-    }
     int64_t done = t->first_key;
     int64_t end = done + t->keys;
     int64_t key = fa_round_up(fa_clamp(t->band->common_first, done, end), BLOCK_KEYS);

@@ -9,10 +9,10 @@ enum {
     MOST_INTEGER_FEATURES = 1024,
     // Rounding a key and its value costs what about 30 rows save on them in 8 bits, and 60 in 16.
     FEWEST_INT8_ROWS = 48,
-    FEWEST_INT16_ROWS = 80,
+    FEWEST_INT16_ROWS = 96,
     // Likewise, rounding a query pays from this many keys that its whole panel sees.
     FEWEST_INT8_KEYS = 64,
-    FEWEST_INT16_KEYS = 128,
+    FEWEST_INT16_KEYS = 192,
     // Threads share a sequence's rows in pieces of at least this many, if that leaves none idle.
     INTEGER_PIECE_ROWS = 128,
     // Each piece rounds the keys and values anew, so pieces have this many times the rows.
@@ -38,8 +38,8 @@ enum {
 // one, and the block is multiplied exactly.
 #define DRAINED_VALUE 3.0f
 
-// A bias under this is taken for a mask: what it pushes down may be garbage, and must set no step.
-#define MASKING_BIAS -1000.0f
+// Up to here, float32's rounding of a block's top score moves its weights by under 2e-5.
+#define LARGEST_ROUGH_SCORE 200.0f
 
 // A row's maximum, once passed, is set this much too high, so that results are seldom rescaled.
 #define MAXIMUM_MARGIN 4.0f

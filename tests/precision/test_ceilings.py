@@ -108,7 +108,7 @@ def test_layouts_and_strides(precision):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-@pytest.mark.parametrize("S", [330, 1100])
+@pytest.mark.parametrize("S", [450, 1100])
 def test_each_option(precision, name, S):
     q, k, v = long_inputs(S=S)
     q *= 2 ** np.linspace(-1, 2, 7, dtype=np.float32)[np.arange(100) % 7, None]  # rows get sorted
@@ -121,6 +121,12 @@ def test_options_together(precision, seed):
     q, k, v = long_inputs(H=4, Hkv=2, L=rng.integers(40, 90), S=rng.integers(200, 1200))
     options = options_for([name for name in OPTIONS if rng.random() < 0.3], q, k)
     check(q, k, v, precision, rounds=False, **options)
+
+
+@pytest.mark.parametrize("shift", [-900, -150, 150, 5000])
+def test_a_large_bias(precision, shift):
+    q, k, v = long_inputs()
+    check(q, k, v, precision, bias=normal(100, 330) + shift)
 
 
 def test_structured_masks_and_biases(precision):

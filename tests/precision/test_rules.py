@@ -59,9 +59,12 @@ def test_no_bit_depends_on_a_hidden_key_or_value(precision, name):
 
 
 @every_precision
-@pytest.mark.parametrize("options", [{}, {"causal": True}, {"softcap": 20.0}], ids=str)
+@pytest.mark.parametrize("name", ["nothing", "causal", "softcap", "bias"])
 @pytest.mark.parametrize(("S", "D"), [(330, 136), (1100, 32)])
-def test_no_bit_depends_on_another_query(precision, options, S, D):
+def test_no_bit_depends_on_another_query(precision, name, S, D):
+    faint_ends = np.where((np.arange(S) < 70) | (np.arange(S) > S - 30), -1e4, normal(S))
+    options = {"causal": True, "softcap": 20.0, "bias": faint_ends}
+    options = {name: options[name]} if name in options else {}
     q, k, v = long_inputs(S=S, D=D)
     q = of_many_lengths(q)
     kept = np.random.default_rng(1).random(q.shape[:-1]) < 0.3
@@ -73,7 +76,7 @@ def test_no_bit_depends_on_another_query(precision, options, S, D):
 
 
 @every_precision
-@pytest.mark.parametrize(("L", "S"), [(700, 700), (40, 5000), (100, 4500)])
+@pytest.mark.parametrize(("L", "S"), [(700, 700), (50, 5000), (100, 4500)])
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (333, 0)}], ids=str)
 def test_no_bit_depends_on_threads_or_on_other_entries(precision, L, S, options):
     q, k, v = long_inputs(L=L, S=S, D=32)
@@ -100,10 +103,10 @@ def test_a_packed_sequence_has_the_bits_of_a_call_of_its_own(precision):
 @pytest.mark.parametrize("garbage", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("causal", [False, True])
 def test_what_is_not_finite_reaches_what_it_does_when_exact(precision, name, garbage, causal):
-    arrays = dict(zip("qkv", long_inputs(L=200, S=200), strict=True))
+    arrays = dict(zip("qkv", long_inputs(L=300, S=300), strict=True))
     if name == "bias":
-        arrays["bias"] = normal(2, 1, 200, 200)
-    arrays[name][0, 0, 150 if name in ("q", "bias") else 70, 3] = garbage
+        arrays["bias"] = normal(2, 1, 300, 300)
+    arrays[name][0, 0, 250 if name in ("q", "bias") else 70, 3] = garbage
     for _ in integer_targets(precision):
         got, want = (
             fastattn.attention(**arrays, causal=causal, precision=p, return_lse=True)
