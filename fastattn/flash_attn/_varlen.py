@@ -96,7 +96,7 @@ def flash_attn_varlen_func(
     options |= translate_dropout(dropout_p, return_attn_probs)
 
     with without_autocast():
-        if block_table is None and (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        if block_table is None and (torch.compiler.is_compiling() or torch._C._is_tracing()):
             # A graph cannot read the boundaries. The kernels check that they cover the tokens.
             result = attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
         else:
@@ -122,9 +122,8 @@ def flash_attn_varlen_qkvpacked_func(
     q, k, v = unpack("qkv", qkv, AXES)
     bounds = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     scores = softmax_scale, causal, window_size, softcap, alibi_slopes
-    return flash_attn_varlen_func(
-        q, k, v, *bounds, dropout_p, *scores, deterministic, return_attn_probs
-    )
+    arguments = *bounds, dropout_p, *scores, deterministic, return_attn_probs
+    return flash_attn_varlen_func(q, k, v, *arguments)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -147,9 +146,8 @@ def flash_attn_varlen_kvpacked_func(
     k, v = unpack("kv", kv, AXES)
     bounds = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     scores = softmax_scale, causal, window_size, softcap, alibi_slopes
-    return flash_attn_varlen_func(
-        q, k, v, *bounds, dropout_p, *scores, deterministic, return_attn_probs
-    )
+    arguments = *bounds, dropout_p, *scores, deterministic, return_attn_probs
+    return flash_attn_varlen_func(q, k, v, *arguments)
 
 
 @outside_graphs

@@ -22,7 +22,7 @@ _TAILS = {"mask": 3, "bias": 3, "key_mask": 1, "alibi_slopes": 1, "sinks": 1}
 _TAILS |= {"q_offset": 0, "kv_lengths": 0}
 
 for _kind in RelativeBias, GridBias:
-    jax.tree_util.register_pytree_node(
+    jax.tree_util.register_pytree_node(  # type: ignore[type-var]
         _kind,
         lambda bias: (bias._parts(), type(bias)),
         lambda kind, parts: kind._from_parts(*parts),

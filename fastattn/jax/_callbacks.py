@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
 
@@ -22,6 +22,8 @@ from .._biases import StructuredBias
 
 #: q, k, v and the options that are arrays, by name. A `Mask` or a bias object is a tree of arrays.
 Operands = dict[str, Any]
+
+_shaped: Callable[[tuple[int, ...], Any], Any] = jax.ShapeDtypeStruct
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 # The kernels take one value of these for a whole call, so `vmap` makes a call for each entry.
@@ -68,8 +70,7 @@ def _pull_back(call: Call, saved: Any, cotangents: tuple[Any, Any]) -> tuple[Ope
     d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
     rows = out, stats, jnp.zeros_like(out) if d_out is None else d_out, d_lse
     shapes = {
-        name: jax.tree.map(lambda x: ShapeDtypeStruct(x.shape, x.dtype), operands[name])
-        for name in wanted
+        name: jax.tree.map(lambda x: _shaped(x.shape, x.dtype), operands[name]) for name in wanted
     }
     gradients = _through_xla(_run_backward, call, shapes, operands, rows) if shapes else {}
     return (dict.fromkeys(operands) | gradients,)
@@ -82,9 +83,9 @@ def _forward(call: Call, operands: Operands, *, for_backward: bool) -> Any:
     rows = call.shape[:-1]
     shapes = (
         # Gradients from a result that was rounded to a half type are several times less accurate.
-        ShapeDtypeStruct(call.shape, call.sums if for_backward else call.dtype),
-        ShapeDtypeStruct(rows, call.sums),
-        ShapeDtypeStruct((*rows, 2), call.sums) if for_backward else None,
+        _shaped(call.shape, call.sums if for_backward else call.dtype),
+        _shaped(rows, call.sums),
+        _shaped((*rows, 2), call.sums) if for_backward else None,
     )
     return _through_xla(_run_forward, call, shapes, operands, ())
 

@@ -69,10 +69,11 @@ def dot_product_attention(
     shape = as_array("query", query).shape
     q, k, v = _operands(query=query, key=key, value=value)
     batch, queries, keys = len(q), q.shape[1], k.shape[1]
-    if bias is not None and not jnp.issubdtype((bias := as_array("bias", bias)).dtype, jnp.inexact):
-        bias = bias.astype(float)
-    if mask is not None and (mask := as_array("mask", mask)).dtype != bool:
-        raise ValueError(f"mask is {mask.dtype}, but must be bool")
+    if bias is not None:
+        added = as_array("bias", bias)
+        bias = added if jnp.issubdtype(added.dtype, jnp.inexact) else added.astype(float)
+    if mask is not None and (kind := as_array("mask", mask).dtype) != np.bool_:
+        raise ValueError(f"mask is {kind}, but must be bool")
     lengths = _lengths("key_value_seq_lengths", key_value_seq_lengths, batch, keys)
     options: dict[str, Any] = {"causal": bool(is_causal), "q_offset": 0, "kv_lengths": lengths}
     if local_window_size is not None:

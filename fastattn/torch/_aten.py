@@ -196,7 +196,7 @@ def multi_head(
     if options is None:
         return None
     tokens = x.values()[: x.numel()].view(-1, width) if x.is_nested else x
-    q, k, v = linear(tokens, qkv_weight, qkv_bias).unflatten(-1, (3, heads, -1)).unbind(-3)
+    q, k, v = linear(tokens, qkv_weight, qkv_bias).unflatten(-1, (3, heads, -1)).unbind(-3)  # type: ignore[no-untyped-call]
     out = q.new_empty(q.shape)
     try:
         _kernel.forward(q, k, v, options | {"precision": precision}, out, None, None)

@@ -128,7 +128,7 @@ class Attention(torch.autograd.Function):
 
 
 # `Function.apply` wraps this in checks for `torch.func`, which no call that gets here is under.
-_apply = super(torch.autograd.Function, Attention).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, Attention).apply
 
 
 def _by_operator(q: Tensor, k: Tensor, v: Tensor, options: Options, *own: Any) -> list[Any]:
@@ -136,7 +136,7 @@ def _by_operator(q: Tensor, k: Tensor, v: Tensor, options: Options, *own: Any) -
     of_q, of_k, of_v, of_bias, of_sinks, of_columns = (*wanted, False, False, False)[:6]
     five = [of_q, of_k, of_v, of_bias or of_columns, of_sinks]
     arguments = _schema.flatten(options, out.detach(), stats, d_out, d_lse, five, twice)
-    gradients = [*_schema.BACKWARD(q, k, v, *arguments), None]
+    gradients: list[Any] = [*_schema.BACKWARD(q, k, v, *arguments), None]
     if "by_column" in options and five[3]:
         gradients[3], gradients[5] = split_grid(gradients[3], options)
     return gradients
@@ -178,7 +178,7 @@ class AttentionGradients(torch.autograd.Function):
         return None, *second, *[None] * (len(needed) - len(second))
 
 
-record_gradients = super(torch.autograd.Function, AttentionGradients).apply  # type: ignore[misc]
+record_gradients: Any = super(torch.autograd.Function, AttentionGradients).apply
 
 
 def _refuse_unless(twice: bool) -> None:

@@ -21,6 +21,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch._C._autograd import _profiler_enabled
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -103,7 +104,7 @@ def hide_from_compiler(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 def outside_graphs(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Make `torch.compile` break its graph once at a function, and run all of it eagerly."""
-    disabled = torch._disable_dynamo(function)  # imports the compiler when it is called
+    disabled = _disable_dynamo(function)  # imports the compiler when it is called
 
     @functools.wraps(function)
     def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:

@@ -111,7 +111,7 @@ def _adjust(scores: Tensor, places: _Places) -> Tensor:
         starts, ends = options["mask_starts"][..., None], options["mask_ends"][..., None]
         rules.append(((starts <= places.j) & (places.j < ends)).any(-2))
     if "key_mask" in options:
-        rules.append(torch.atleast_1d(options["key_mask"])[..., None, None, :].bool())
+        rules.append(torch.atleast_1d(options["key_mask"])[..., None, None, :].bool())  # type: ignore[no-untyped-call]
     for keep in rules:
         scores = torch.where(keep, scores, -math.inf)
     return scores
@@ -120,7 +120,7 @@ def _adjust(scores: Tensor, places: _Places) -> Tensor:
 def _dense_bias(options: Options, distance: Tensor) -> Tensor:
     bias: Tensor = options["bias"]
     if "by_column" in options:
-        return (bias[..., :, None] + options["by_column"][..., None, :]).flatten(-2)
+        return (bias[..., :, None] + options["by_column"][..., None, :]).flatten(-2)  # type: ignore[no-any-return]
     if not options.get("relative"):
         return bias
     reach = bias.shape[-1] // 2
@@ -153,7 +153,8 @@ def gradients(
         _dropout_pattern(d_out.shape[:-1], k.shape[-2], options) if "dropout" in options else None
     )
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        inputs = [x if x is None else x.view_as(x) for x in (q, k, v, options.get("bias"))]
+        given = q, k, v, options.get("bias")
+        inputs: list[Any] = [x if x is None else x.view_as(x) for x in given]
         if inputs[3] is not None:
             options = {**options, "bias": inputs[3]}
         out, _ = attention(inputs[0], inputs[1], inputs[2], options, kept)

@@ -150,7 +150,7 @@ def _state(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, T
 
 def _merge(out: Tensor, stats: Tensor, more_out: Tensor, more_stats: Tensor) -> None:
     """Add more keys to a state. One lse would lose the sum beside a maximum such as 1e9."""
-    (top, total), (more_top, more_total) = stats.split(1, -1), more_stats.split(1, -1)
+    (top, total), (more_top, more_total) = stats.split(1, -1), more_stats.split(1, -1)  # type: ignore[no-untyped-call]
     new_top = torch.maximum(top, more_top)  # finite even for a row without keys
     kept, added = total * (top - new_top).exp(), more_total * (more_top - new_top).exp()
     top.copy_(new_top)

@@ -59,7 +59,7 @@ INFERENCE = "inference"  # no statistics, which cost a decoding step a second pa
 TRAINING = "training"  # the result stays in the type of the sums
 
 # `torch.library.custom_op` would do, but its first call imports the compiler, which takes seconds.
-LIBRARY = torch.library.Library("fastattn", "DEF")  # type: ignore[no-untyped-call]
+LIBRARY: Any = torch.library.Library("fastattn", "DEF")  # type: ignore[no-untyped-call]
 
 
 def _define(name: str, own: str, results: int) -> Any:

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.compiler import is_dynamo_compiling
 from torch.jit._builtins import _register_builtin
+from torch.jit._trace import TracerWarning
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
 
@@ -96,7 +97,7 @@ _OURS: Any = scaled_dot_product_attention
 _THEIRS = torch._C._nn.scaled_dot_product_attention
 
 # TorchScript takes this function for PyTorch's, so a scripted module needs no Python to run.
-_register_builtin(_OURS, "aten::scaled_dot_product_attention")  # type: ignore[no-untyped-call]
+_register_builtin(_OURS, "aten::scaled_dot_product_attention")
 
 
 def _hand_to_subclass(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
@@ -160,7 +161,7 @@ def serve(
     if is_dynamo_compiling() or not torch._C._is_tracing():
         return _serve(options, grouped, *tensors)
     # The tracer warns of every look at a shape, which PyTorch's function takes unseen, in C++.
-    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+    with warnings.catch_warnings(action="ignore", category=TracerWarning):
         return _serve(options, grouped, *tensors)
 
 

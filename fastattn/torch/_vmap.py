@@ -37,10 +37,10 @@ def as_kernel(operator: Any, rule: Callable[[Sequence[_Input]], Any]) -> Callabl
     def kernel(*arguments: Any) -> Any:
         mapping: Any = retrieve_current_functorch_interpreter()
         level, count = mapping.level(), mapping.batch_size()
-        inputs = [
-            _Input(*(_functorch._unwrap_batched(x, level) if is_tensor(x) else (x, None)), count)
-            for x in arguments
+        bare = [
+            _functorch._unwrap_batched(x, level) if is_tensor(x) else (x, None) for x in arguments
         ]
+        inputs = [_Input(x, axis, count) for x, axis in bare]
         with torch._C._ExcludeDispatchKeyGuard(_BATCHED):
             if not any(x.is_mapped for x in inputs):
                 return operator(*arguments)
@@ -87,7 +87,7 @@ def backward(inputs: Sequence[_Input]) -> Any:
         by_row = [x if x is None else x.unsqueeze(call.head_axis) for x in by_row]
     operands = [call.operand(x, True) for x in (q, k, v)]
     results = BACKWARD(*operands, *flatten(call.options(("bias", "sinks")), *by_row, wanted, twice))
-    sources = q, k, v, options.get("bias"), options.get("sinks")
+    sources: tuple[Any, ...] = q, k, v, options.get("bias"), options.get("sinks")
     pairs = zip(results, sources, strict=True)
     return _mapped([d if d is None else d.reshape(x.count, *x.shape) for d, x in pairs])
 
