@@ -197,28 +197,33 @@ OUTLINE void multiply_by_row(const product *shape, wish_list *wishes) {
     multiply_values_as(false, BACKWARD_ROWS, p, wishes);
 }
 
-// The tile has all the rows of the block, or one panel of them.
+// c[key][row] = lines[key] . panels[row], for a tile whose rows start at `row` of the panels.
+INLINE void multiply_panels(gradient_space *g, const tile *t, real *c, const real *lines,
+                            const real *panels, int row, int64_t features) {
+    product p = {.a = lines + (t->first_key - g->first_key) * padded(features),
+                 .a_row = padded(features),
+                 .c_row = BACKWARD_ROWS,
+                 .rows = t->keys,
+                 .depth = (int)features};
+    for (int done = 0; done < t->row_count; done += p.vectors * LANES) {
+        int panel = (row + done) / PANEL_ROWS;
+        int lane = (row + done) % PANEL_ROWS;
+        p.b = (const char *)(panels + panel * panel_size(features) + lane);
+        p.c = c + done;
+        p.vectors = padded(t->row_count - done) / LANES;
+        if (lane) p.vectors = (int)fa_min(p.vectors, (PANEL_ROWS - lane) / LANES);
+        multiply_scores(&p, &g->wishes);
+    }
+}
+
+// The tile has some of the block's rows, from a whole number of vectors on.
 static void backward_tile(gradient_space *g, const tile *t) {
     const fa_problem *p = g->problem;
     ptrdiff_t key = t->first_key - g->first_key;
     int row = (int)(t->rows - g->rows);
-    int panel = row / PANEL_ROWS;
-    product scores = {.a = g->keys + key * g->key_stride,
-                      .a_row = g->key_stride,
-                      .b = (const char *)(g->query_panels + panel * panel_size(p->features)),
-                      .c = g->weights,
-                      .c_row = BACKWARD_ROWS,
-                      .rows = t->keys,
-                      .vectors = padded(t->row_count) / LANES,
-                      .depth = (int)p->features};
-    multiply_scores(&scores, &g->wishes);
+    multiply_panels(g, t, g->weights, g->keys, g->query_panels, row, p->features);
     adjust_scores(t);
-    scores.a = g->values + key * g->value_stride;
-    scores.a_row = g->value_stride;
-    scores.b = (const char *)(g->d_out_panels + panel * panel_size(p->value_features));
-    scores.c = g->d_scores;
-    scores.depth = (int)p->value_features;
-    multiply_scores(&scores, &g->wishes);
+    multiply_panels(g, t, g->d_scores, g->values, g->d_out_panels, row, p->value_features);
     if (p->dropout) drop(t, g->d_scores);
     differentiate(g, row, t->row_count, t->keys);
     if (p->dropout) drop(t, g->weights);

@@ -43,7 +43,7 @@ INLINE product exact_scores(const workspace *w, int panel, const tile *t, const 
     product p;
     p.a = o->keys.data + (t->first_key - o->first) * o->keys.row;
     p.a_row = o->keys.row;
-    p.b = (const char *)panel_queries(w, panel);
+    p.b = (const char *)(panel_queries(w, panel) + t->rows_above);
     p.c = t->scores;
     p.c_row = PANEL_ROWS;
     p.rows = t->keys;
@@ -88,8 +88,18 @@ static void absorb_scores(workspace *w, state s, int panel, const tile *t, const
     if (o->non_finite) add_non_finite(w, t, s.out);
 }
 
+// The part of a panel's state that belongs to a tile with only some of its rows.
+static state trimmed_state(workspace *w, state s, int panel, const tile *t) {
+    size_t size = (size_t)rows_in_panel(w, panel) * (size_t)w->out_stride;
+    if (!w->started[panel]) memset(s.out, 0, size * sizeof(real));
+    w->started[panel] = true;
+    ptrdiff_t row = t->rows_above;
+    return (state){s.max + row, s.sum + row, s.out + row * w->out_stride};
+}
+
 // `s` is the panel's state.
 static void absorb_tile(workspace *w, state s, int panel, const tile *t, const tokens *o) {
+    if (t->rows_above || t->rows_below) s = trimmed_state(w, s, panel, t);
     product scores = exact_scores(w, panel, t, o);
     w->products.exact->multiply_scores(&scores, &w->wishes);
     if (scales_after(w)) multiply_tile(*t, t->scores, early_scale(w->problem));

@@ -80,6 +80,36 @@ INLINE int64_t end_of_part(const kept_keys *kept, int64_t key, int gap) {
     }
 }
 
+INLINE bool row_keeps_any(const kept_keys *kept, int r, int64_t first, int64_t end) {
+    for (int64_t key = first; key < end; key += 64) {
+        uint64_t found = bits_from(kept->by_row[r], kept->places[r] + key - kept->first);
+        if (found) return key + __builtin_ctzll(found) < end;
+    }
+    return false;
+}
+
+// Leaves out the vectors of rows, at both ends, that keep none of the tile's keys, as where a panel
+// lies across two documents. Some row must keep one. Returns whether any was left out.
+static bool trim_rows(tile *t, const kept_keys *kept) {
+    int64_t end_key = t->first_key + t->keys;
+    int first = 0;
+    int end = t->row_count;
+    while (first < end - 1 && !row_keeps_any(kept, first, t->first_key, end_key)) first++;
+    while (first < end - 1 && !row_keeps_any(kept, end - 1, t->first_key, end_key)) end--;
+    t->rows_above = first & -LANES;
+    t->rows_below = (int)fa_max(t->row_count - padded(end), 0);
+    t->rows += t->rows_above;
+    t->row_count -= t->rows_above + t->rows_below;
+    return t->rows_above || t->rows_below;
+}
+
+INLINE void restore_rows(tile *t) {
+    t->rows -= t->rows_above;
+    t->row_count += t->rows_above + t->rows_below;
+    t->rows_above = 0;
+    t->rows_below = 0;
+}
+
 // Folds the holes of the rows' lines into the tile's bias.
 static void fold_kept(tile *result, const kept_keys *kept) {
     const tile t = *result;

@@ -22,6 +22,7 @@ typedef struct {
     const fa_band *band;
     int64_t first_key;
     int row_count, keys;
+    int rows_above, rows_below;  // of the kernel's rows, those that open_part has left out
     bool rows_across;  // [key][row], and otherwise [row][key]; padded to whole vectors both ways
     ptrdiff_t stride;
     real *scores;

@@ -141,7 +141,7 @@ static bool prepare_tile(tile *t, const kept_keys *kept) {
 // open_keys, for a panel whose Mask leaves gaps. `first` and `end` lie within its band.
 OUTLINE bool open_between_gaps(tile *t, int64_t *from, int64_t first, int64_t end, int gap) {
     if (t->band->gap_first <= first && end <= t->band->gap_end) return false;
-    kept_keys kept;
+    kept_keys kept, of_fewer;
     find_kept(&kept, t, first & -2, end);
     first = next_bit(&kept, kept.by_any, first, true);
     while (first < end) {
@@ -149,7 +149,11 @@ OUTLINE bool open_between_gaps(tile *t, int64_t *from, int64_t first, int64_t en
         place_tile(t, first, stop);
         first = next_bit(&kept, kept.by_any, stop, true);
         *from = first < end ? first : INT64_MAX;
-        if (prepare_tile(t, t->band->line_holes ? &kept : NULL)) return true;
+        bool trimmed = t->defers_bias && trim_rows(t, &kept);
+        const kept_keys *holes = !t->band->line_holes ? NULL : trimmed ? &of_fewer : &kept;
+        if (holes == &of_fewer) find_kept(&of_fewer, t, t->first_key, stop);
+        if (prepare_tile(t, holes)) return true;
+        restore_rows(t);
     }
     return false;
 }
@@ -174,7 +178,9 @@ INLINE bool open_tile(tile *t, int64_t first, int64_t end) {
 }
 
 // The same, but the tile stops at a long gap. Call it again, with the same `from`, for the rest.
+// A part may leave out rows that see none of it. After the last part, the tile has them all again.
 INLINE bool open_part(tile *t, int64_t *from, int64_t end) {
+    restore_rows(t);
     return open_keys(t, from, end, FA_LONG_GAP);
 }
 
