@@ -73,7 +73,7 @@ static bool backward_rows(gradient_space *g, int64_t first_row, int64_t next_row
     }
     tile t = {.sequence = &g->sequence,
               .band = &band,
-              .defers_bias = true,
+              .is_exact = true,
               .rows_across = true,
               .stride = BACKWARD_ROWS,
               .scores = g->weights,

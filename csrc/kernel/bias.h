@@ -264,8 +264,8 @@ static void load_grid(const tile *t) {
 // A table that ends in -inf is a window. Its tiles are filled, so that hidden ones are skipped.
 INLINE bool may_be_late(const tile *t) {
     const fa_problem *p = t->sequence->problem;
-    if (!t->defers_bias || fa_bias_kind_of(p) != FA_RELATIVE_BIAS)
-        return t->defers_bias && fa_bias_kind_of(p) == FA_GRID_BIAS;
+    if (!t->is_exact || fa_bias_kind_of(p) != FA_RELATIVE_BIAS)
+        return t->is_exact && fa_bias_kind_of(p) == FA_GRID_BIAS;
     const fa_array *table = &p->structure->parts[0];
     int64_t place = fa_clamp(table_place(t, t->rows), 0, p->structure->widths[0] - 1);
     const char *entries = fa_by_query(table, t->sequence) + t->rows->head * table->head;

@@ -132,7 +132,7 @@ static void attend_many(workspace *w, state s, int64_t first, int64_t end) {
             t.rows_across = true;
             t.stride = PANEL_ROWS;
             bool rounded = panel_rounds(w, t.band);
-            t.defers_bias = !rounded;
+            t.is_exact = !rounded;
             for (int64_t from = key; open_part(&t, &from, stop);) {
                 if (!o.keys.data) load_tokens(&o, w, key, (int)(stop - key));
                 if (t.biased && w->problem->bias.data) wish_for_bias(w, row + PANEL_ROWS, key, end);

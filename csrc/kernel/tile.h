@@ -28,8 +28,8 @@ typedef struct {
     real *scores;
     real *bias, *spare;  // scratch of the same shape
     bool biased;         // `bias` holds the bias, with -inf where a mask has a hole
-    bool defers_bias;    // the kernel lets adjust_scores work a structured bias out,
-    bool bias_is_late;   // which it is to do for this tile: `bias` holds none of it
+    bool is_exact;       // rows across, with exact products: it may lose rows, and take a bias late
+    bool bias_is_late;   // adjust_scores works a structured bias out, and `bias` holds none of it
     bool has_holes;    // a mask may hide keys inside the rows' bands, or the bias is faint at some
     real *cap_slopes;  // NULL, or receives the soft cap's derivative
 } tile;

@@ -149,7 +149,7 @@ OUTLINE bool open_between_gaps(tile *t, int64_t *from, int64_t first, int64_t en
         place_tile(t, first, stop);
         first = next_bit(&kept, kept.by_any, stop, true);
         *from = first < end ? first : INT64_MAX;
-        bool trimmed = t->defers_bias && trim_rows(t, &kept);
+        bool trimmed = t->is_exact && trim_rows(t, &kept);
         const kept_keys *holes = !t->band->line_holes ? NULL : trimmed ? &of_fewer : &kept;
         if (holes == &of_fewer) find_kept(&of_fewer, t, t->first_key, stop);
         if (prepare_tile(t, holes)) return true;
