@@ -116,7 +116,7 @@ def _attend(
         results = attend(
             q, k, v, options, "tokens_first" if tokens_first else "contiguous", with_lse
         )
-        return (*results, None) if with_lse else (results, None, None)
+        return (results[0], results[1], None) if with_lse else (results, None, None)
 
     if torch.is_autocast_enabled("cpu"):
         q, k, v = autocast(q), autocast(k), autocast(v)
@@ -175,7 +175,7 @@ def _check_inputs(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -
 def _check_requests(return_lse: bool, return_aux: Any) -> tuple[bool, bool]:
     if return_aux is None:
         return flag("return_lse", return_lse), False
-    if not isinstance(return_aux, getattr(theirs, "AuxRequest", ())):
+    if type(return_aux).__name__ != "AuxRequest":  # which older versions of PyTorch lack
         raise TypeError(f"return_aux must be an AuxRequest, not {type(return_aux).__name__}")
     if return_lse:
         raise ValueError("pass return_lse or return_aux, not both")

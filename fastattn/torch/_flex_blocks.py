@@ -81,13 +81,13 @@ class _Lists(NamedTuple):
         counts, columns = _as_4d(counts, columns, sizes, rows)
         return cls(counts.numpy().clip(0, columns.shape[-1]), columns.numpy())
 
-    def count(self, b: Integers, h: Integers, row: Integers) -> Integers:
+    def lengths(self, b: Integers, h: Integers, row: Integers) -> Integers:
         counts: Integers = self.counts[b % len(self.counts), h % self.counts.shape[1], row]
         return counts.astype(np.int64)
 
     def blocks(self, b: Integers, h: Integers, row: Integers) -> tuple[Integers, Integers]:
         """For each block in these rows, return which of them it is in, and its column."""
-        counts = self.count(b, h, row)
+        counts = self.lengths(b, h, row)
         n = np.repeat(np.arange(len(row)), counts)
         where = b[n] % len(self.counts), h[n] % self.counts.shape[1], row[n]
         columns = self.columns[(*where, ranges(0 * counts, counts))].astype(np.int64)
@@ -123,7 +123,9 @@ def _convert(mask_mod: Mod, partial: _Lists, full: _Lists, sizes: Sizes, block: 
     b, h, strip = np.indices((*sizes[:2], len(tops))).reshape(3, -1)
     top, heights = tops[strip], np.diff(tops, append=L)[strip]
     row = top // tall
-    costs = height * (wide * partial.count(b, h, row) + _RUN_PAIRS * (full.count(b, h, row) + 1))
+    costs = height * (
+        wide * partial.lengths(b, h, row) + _RUN_PAIRS * (full.lengths(b, h, row) + 1)
+    )
 
     writer, entries = Writer(), []
     for part in pieces(costs, PIECE_PAIRS):
@@ -183,7 +185,7 @@ class _Conversion:
         self._lists = [Contents(x) for x in tensors if x is not None]
         self._captured = Captured(mask_mod, lambda: axes_read(mask_mod))
         rows, columns = _grid(sizes, block)
-        partial, full = (_Lists.read(*tensors[i : i + 2], sizes, rows) for i in (0, 2))
+        partial, full = (_Lists.read(tensors[i], tensors[i + 1], sizes, rows) for i in (0, 2))
         self._reads = reads = (False, False) if mask_mod is noop_mask else axes_read(mask_mod)
         batch, heads = (
             sizes[axis] if reads[axis] else max(x.counts.shape[axis] for x in (partial, full))
@@ -259,12 +261,14 @@ def as_traced_mask(given: BlockMask, sizes: Sizes) -> Mask:
     for first in range(0, L, step):
         queries = torch.arange(first, min(first + step, L))
         i, j = queries.expand(B * H, -1), keys.expand(B * H, -1)
-        kept = kept_pairs(mask_mod, matrices // H, matrices % H, i, j).unflatten(0, (B, H))
+        kept = kept_pairs(mask_mod, matrices // H, matrices % H, i, j).reshape(
+            B, H, len(queries), -1
+        )
         row, column = queries[:, None] // block[0], keys // block[1]
         kept = kept & partial[:, :, row, column]
         if full is not None:
             kept = kept | full[:, :, row, column]
-        bits = kept.unflatten(-1, (width, WORD_BITS)).int() << torch.arange(WORD_BITS).int()
+        bits = kept.reshape(B, H, -1, width, WORD_BITS).int() << torch.arange(WORD_BITS).int()
         words.append(bits.sum(-1, dtype=torch.int32))
     offsets = torch.arange(B * H * L, dtype=torch.int32).reshape(B, H, L) * width
     rows = torch.stack([offsets, torch.full_like(offsets, -width), torch.zeros_like(offsets)], -1)

@@ -29,7 +29,7 @@ def _on_blocks(mod: Mod, *arguments: Tensor) -> Tensor:
     scores = (0,) * (len(arguments) - 4)
     for axes in (None, None, None, 0), (None, None, 0, None), (0, 0, 0, 0):
         mod = torch.vmap(mod, scores + axes)
-    with _Gathering():  # type: ignore[no-untyped-call]
+    with _Gathering():
         return mod(*arguments)
 
 
@@ -63,7 +63,7 @@ def axes_read(mask_mod: Mod) -> tuple[bool, bool]:
     def rule(b: Tensor, h: Tensor) -> Tensor:
         return _one_value("mask_mod", mask_mod(b, h, zero, zero))
 
-    with _Gathering():  # type: ignore[no-untyped-call]
+    with _Gathering():
         by_batch = torch.vmap(rule, (0, None))(zeros, zero)
         by_head = torch.vmap(rule, (None, 0))(zero, zeros)
     return by_batch.stride(0) != 0, by_head.stride(0) != 0

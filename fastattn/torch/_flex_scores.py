@@ -26,7 +26,7 @@ _BLOCK_SCORES = 1 << 20  # what a block aims for, so that its temporary arrays s
 _TRACED_BLOCK_SCORES = 1 << 24  # a traced graph has a copy of the code for each block
 _FEWEST_ROWS = 64  # of a block, over all the heads that share keys: fewer multiply slowly
 
-LIBRARY.define("dense_mask(Tensor rows, Tensor words, SymInt keys) -> Tensor")  # type: ignore[no-untyped-call]
+LIBRARY.define("dense_mask(Tensor rows, Tensor words, SymInt keys) -> Tensor")
 
 
 def _dense_mask(rows: Tensor, words: Tensor, keys: int) -> Tensor:
@@ -37,7 +37,7 @@ def _dense_mask_shape(rows: Tensor, words: Tensor, keys: int) -> Tensor:
     return rows.new_empty((*rows.shape[:-1], keys), dtype=torch.bool)
 
 
-LIBRARY.impl("dense_mask", _dense_mask, "CPU")  # type: ignore[no-untyped-call]
+LIBRARY.impl("dense_mask", _dense_mask, "CPU")
 torch.library.register_fake("fastattn::dense_mask", _dense_mask_shape, lib=LIBRARY)
 
 
@@ -80,7 +80,7 @@ def _block(
         i = torch.arange(corner[2], corner[2] + L, device="cpu").expand(B * H, L)
         j = (torch.arange(S, device="cpu") if keys is None else keys).expand(B * H, S)
         indices = matrices // H + corner[0], matrices % H + corner[1], i, j
-        scores = modified_scores(score_mod, scores.flatten(0, 1), *indices).unflatten(0, (B, H))
+        scores = modified_scores(score_mod, scores.flatten(0, 1), *indices).reshape(B, H, L, S)
 
     options = {"bias": scores} if kept is None else {"bias": scores, "mask": kept}
     zero = q.new_zeros(())
@@ -137,15 +137,20 @@ def attend_by_blocks(
     # `split` has one backward step for all its parts, where each slice would fill a whole gradient.
     def by_queries(b: int, h: int, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         rest = score_mod, mask, scale, with_max
-        parts = enumerate(q.split(queries, 2))
+        parts = enumerate(torch.split(q, queries, 2))
         return join([run(x, k, v, (b, h, n * queries), *rest) for n, x in parts], 2)
 
     def by_heads(b: int, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        parts = zip(q.split(heads * group, 1), k.split(heads, 1), v.split(heads, 1), strict=True)
+        parts = zip(
+            torch.split(q, heads * group, 1),
+            torch.split(k, heads, 1),
+            torch.split(v, heads, 1),
+            strict=True,
+        )
         return join([by_queries(b, n * heads * group, *x) for n, x in enumerate(parts)], 1)
 
     with torch.autocast("cpu", enabled=False):
-        splits = [x.expand(B, -1, -1, -1).split(entries) for x in (q, k, v)]
+        splits = [torch.split(x.expand(B, -1, -1, -1), entries) for x in (q, k, v)]
         parts = zip(*splits, strict=True)
         out, *others = join([by_heads(n * entries, *x) for n, x in enumerate(parts)], 0)
     if captured is not None:
