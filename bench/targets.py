@@ -65,6 +65,9 @@ SMALL_CALL = Target(over_torch=1 / 1.1)  # the PyTorch drop-in, where its overhe
 SMALL_BACKWARD = Target(over_torch=1 / 1.3)
 PATCH = Target(over_torch=1 / 1.03)  # no whole job is slower
 JAX_LEADS = {"gpt2-jit": 4.0, "gpt2-grad": 4.0}  # Elsewhere, the target is to be no slower.
+UNALIGNED = Target(relative=1.05)  # decoding on arrays that start 16 bytes past a cache line
+CALLERS_PAGES = Target(relative=1.15)  # attention_paged, against plain arrays
+DECODING = Target(0.75)  # with 5 to 20 rows for each KV head, or many sequences
 NONE = Target()
 
 

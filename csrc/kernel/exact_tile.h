@@ -64,6 +64,14 @@ OUTLINE void weigh_panel(const tile *t, real *row_max, real *row_sum, real *deca
     }
 }
 
+// For values that are read in place, `b_step` apart.
+OUTLINE void multiply_unpacked_values(const product *shape, wish_list *wishes) {
+    product p = *shape;
+    p.a_row = 1;
+    p.a_step = PANEL_ROWS;
+    multiply((form){VALUE_ROWS, VALUE_VECTORS, REAL_TYPE, REALS}, p, wishes);
+}
+
 // Advances a panel's state by a tile of final scores.
 static void absorb_scores(workspace *w, state s, int panel, const tile *t, const tokens *o) {
     const fa_products *products = w->products.exact;
@@ -83,7 +91,9 @@ static void absorb_scores(workspace *w, state s, int panel, const tile *t, const
     p.column = 0;
     int skipped = (int)(t->first_key - o->first);
     set_blocks(&p, o->values, scales_after(w) ? skipped / 2 : skipped, w->out_stride);
-    products->multiply_values(&p, &w->wishes);
+    p.b_step = o->values.row * (ptrdiff_t)sizeof(real);
+    bool by_blocks = o->values.row == BLOCK_COLUMNS;
+    (by_blocks ? products->multiply_values : multiply_unpacked_values)(&p, &w->wishes);
     w->started[panel] = true;
     if (o->non_finite) add_non_finite(w, t, s.out);
 }

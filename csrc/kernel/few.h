@@ -13,7 +13,8 @@
 // One row alone outruns main memory, until the CPU drops its prefetches and it stalls. Computing it
 // as two keeps a pace that memory can follow, and changes no bit.
 INLINE int computed_rows(const workspace *w) {
-    bool outruns = reads_memory(w) && VECTOR_BYTES > 16 && w->problem->k.type == REAL_TYPE;
+    bool is_far = reads_memory(w, &w->now->source, w->now->task.piece->first_key);
+    bool outruns = is_far && VECTOR_BYTES > 16 && w->problem->k.type == REAL_TYPE;
     return w->head_rows == 1 && outruns ? 2 : w->head_rows;
 }
 
@@ -30,19 +31,30 @@ static void plan_reading(workspace *w) {
     const fa_problem *p = w->problem;
     few_space *few = &w->few;
     few->pass_rows = computed_rows(w);
+    for (side which = KEYS; which <= VALUES; which++) {
+        few->by_heads[which] = false;
+        if (few->sides[which] != BY_HEADS) continue;
+        head_product heads = heads_of(w, which, 0, 0);
+        few->by_heads[which] = heads_fill_lanes(&heads);
+    }
     few->ahead_first = 0;
     few->ahead_end = 0;
     few->key_work = work_of_token(w, KEYS);
     few->value_work = work_of_token(w, VALUES);
     int64_t key_bytes = w->kv_heads * p->features * fa_type_size(p->k.type);
     int64_t value_bytes = w->kv_heads * p->value_features * fa_type_size(p->v.type);
+    bool lone_row = w->head_rows == 1 && !w->from_memory && p->paging.coding == FA_UNCODED;
+    few->watched_bytes = lone_row ? key_bytes + value_bytes : 0;
     few->stage_keys = 0;
     if (p->paging.coding != FA_UNCODED) {
         int64_t passes = fa_blocks(w->row_count, CODED_PASS_ROWS);
         few->coded_work = passes * fa_blocks(p->paging.coded_bytes, p->paging.page_keys);
     } else if ((key_bytes + value_bytes) * FA_FEW_KEYS > WHOLE_TILE_BYTES) {
         int64_t keys = STAGE_BYTES / fa_max(key_bytes, value_bytes);
-        few->stage_keys = (int)fa_clamp(keys & -GROUP, GROUP, FA_FEW_KEYS);
+        int64_t unit = heads_share_pages(&w->now->source, KEYS, w->kv_heads)
+                           ? fa_max(p->paging.page_keys, GROUP)
+                           : GROUP;
+        few->stage_keys = (int)fa_clamp(keys / unit * unit, unit, FA_FEW_KEYS);
     }
 }
 
@@ -63,6 +75,11 @@ static void start_few(workspace *w) {
     }
     vec scale = splat(early_scale(p));
     for (real *at = w->queries; at < end; at += LANES) store(at, load(at) * scale);
+    if (w->few.by_heads[KEYS]) {
+        head_product heads = heads_of(w, KEYS, 0, 0);
+        int features = heads.from.columns;
+        move_lanes(true, &heads, heads.by_feature, features, w->queries, stride, features);
+    }
     for (int head = 0; head < w->kv_heads; head++)
         weave_queries(w->few.queries + head * w->few.pass_rows * stride,
                       w->queries + head * w->head_rows * stride, result_stride(w, stride),

@@ -6,11 +6,12 @@
 #ifndef FASTATTN_KERNEL_FEW_PREFETCH_H
 #define FASTATTN_KERNEL_FEW_PREFETCH_H
 
+#include "../os.h"
 #include "state.h"
 
-// Sequences that share pages take turns on them, so most of those are in cache.
-INLINE bool reads_memory(const workspace *w) {
-    return w->from_memory && !w->now->task.piece->family;
+// Sequences that share a page take turns on it, so only the first finds it in main memory.
+INLINE bool reads_memory(const workspace *w, const source *from, int64_t token) {
+    return w->from_memory && !shares_with_previous(from, token);
 }
 
 // Some tokens of some KV heads. There may be none.
@@ -36,9 +37,34 @@ static stretch tile_after(const workspace *w, const walk *path) {
     return (stretch){&a->source, a->task.kv_heads, first, (int)fa_max(end - first, 0)};
 }
 
+// In a KVCache, a head's values follow its keys in each page. A tile of whole pages is then a few
+// long stretches, which memory gives faster than short ones. False if it is not such a tile.
+INLINE bool list_whole_pages(itinerary *route, const source *from, int64_t first, int count) {
+    const fa_problem *p = from->problem;
+    const fa_paging *paging = &p->paging;
+    if (!from->pages || count != FA_FEW_KEYS || paging->page_keys != FA_PAGE_TOKENS) return false;
+    enum { PAGES = FA_FEW_KEYS / FA_PAGE_TOKENS };
+    int64_t number = first / FA_PAGE_TOKENS;
+    int64_t place = number - from->pages->first;
+    bool follow = paging->v_origin - paging->k_origin == (uintptr_t)(FA_PAGE_TOKENS * p->k.row) &&
+                  p->k.head == FA_PAGE_TOKENS * (p->k.row + p->v.row) && p->k.row > 0 &&
+                  p->v.row > 0;
+    bool coded = number < from->pages->coded_end;
+    if (!follow || place < 0 || coded != (number + PAGES <= from->pages->coded_end)) return false;
+    ptrdiff_t bytes = coded ? paging->coded_bytes : p->k.head;
+    UNROLLED(page, PAGES) {
+        uintptr_t entry = (uintptr_t)from->pages->entries[place + page];
+        uintptr_t start =
+            coded ? entry + (uintptr_t)(from->kv_head * bytes) : start_in_page(from, KEYS, entry);
+        add_stretch(route, start, bytes, STRANDS / PAGES);
+    }
+    return true;
+}
+
 // Keys and values of one size share their legs, which makes the strands twice as long.
 static void list_whole(itinerary *route, stretch s, side first) {
     const fa_problem *p = s.from->problem;
+    if (first == KEYS && s.heads == 1 && list_whole_pages(route, s.from, s.first, s.count)) return;
     side last = last_side_to_fetch(s.from);
     bool alike = first != last && p->features == p->value_features && p->k.type == p->v.type;
     for (side which = first; s.count && which <= last; which++) {
@@ -65,9 +91,20 @@ static int head_start(const itinerary *route) {
     return legs;
 }
 
-static pacer pace_during(const workspace *w, const walk *path, const tile *t) {
-    if (!w->looks_ahead) return idle_pacer();
+// Whether the last tile came so fast that it must have been in cache. A size cannot tell: a small
+// model's keys are in main memory too, once its weights have gone by. The answer changes no bit.
+INLINE bool finds_cached(few_space *few, const tile *t) {
+    if (!few->watched_bytes || t->keys < GROUP) return false;
+    int64_t now = fa_os_now();
+    bool quick = now < few->quick_until;
+    few->quick_until = now + t->keys * few->watched_bytes / CACHED_BYTES_PER_NANOSECOND;
+    return quick;
+}
+
+static pacer pace_during(workspace *w, const walk *path, const tile *t) {
     const few_space *few = &w->few;
+    if (!w->looks_ahead || few->by_heads[KEYS] || few->by_heads[VALUES]) return idle_pacer();
+    if (finds_cached(&w->few, t)) return idle_pacer();
     const source *from = &w->now->source;
     bool coded = is_coded(from, t->first_key);
     int64_t work = few->value_work + (few->ahead ? 0 : few->key_work);
@@ -79,7 +116,7 @@ static pacer pace_during(const workspace *w, const walk *path, const tile *t) {
     if (!few->stage_keys || few->ahead) {
         list_whole(route, next, few->ahead ? VALUES : KEYS);
         finish_leg(route);
-        return start_pacer(route, 0, route->rounds, work, reads_memory(w));
+        return start_pacer(route, 0, route->rounds, work, reads_memory(w, next.from, next.first));
     }
     stretch now = {from, w->kv_heads, t->first_key, t->keys};
     for (side which = KEYS; which <= last_side_to_fetch(from); which++)
@@ -87,7 +124,7 @@ static pacer pace_during(const workspace *w, const walk *path, const tile *t) {
     int64_t rounds = route->rounds;
     int first_leg = head_start(route);
     list_stages(few, next, KEYS, few->stage_keys);
-    return start_pacer(route, first_leg, rounds, work, reads_memory(w));
+    return start_pacer(route, first_leg, rounds, work, reads_memory(w, from, t->first_key));
 }
 
 // For score_ahead: each feature of `count` keys, in the order in which dot_turned reads them.
@@ -101,7 +138,7 @@ static pacer pace_features(const workspace *w, int64_t first, int count) {
             add_strand(route, (uintptr_t)(k.data + c * k.column), count * k.row);
     finish_leg(route);
     return start_pacer(route, route->count / LANES, route->rounds, count * w->few.key_work,
-                       reads_memory(w));
+                       w->from_memory);
 }
 
 #endif

@@ -35,7 +35,9 @@ INLINE step next_step(const workspace *w, side which, int64_t first, int left, b
     bool may_stay = few->sides[which] == IN_PLACE && !must_pack;
     int found = may_stay ? find_groups(few->groups, from, which, first, s.count) : 0;
     s.in_place = found;
-    s.count = found ? found : (int)fa_min(s.count, BLOCK_TOKENS);
+    // A copy should stay in the L1 cache, unless that would take too little of each feature.
+    int most_copied = lies_by_features(from->sides[which]) ? FA_FEW_KEYS : BLOCK_TOKENS;
+    s.count = found ? found : (int)fa_min(s.count, most_copied);
     return s;
 }
 
@@ -115,6 +117,18 @@ static void multiply_turned_keys(const workspace *w, int64_t first, int count, r
     }
 }
 
+INLINE head_product heads_of(const workspace *w, side which, int64_t first, int count) {
+    matrix from = from_row(w->now->source.sides[which], first);
+    return (head_product){
+        .from = from,
+        .count = count,
+        .heads = w->kv_heads,
+        .head_rows = w->head_rows,
+        .head_step = (int)(head_stride(w->problem, which) / fa_type_size(from.type)),
+        .by_feature = w->few.by_feature[which],
+        .by_token = w->few.by_token};
+}
+
 static narrow_tokens pack_narrow(const workspace *w, side which, int head, int64_t first,
                                  int count) {
     source from = later_head(w->now->source, head);
@@ -136,12 +150,16 @@ static void multiply_narrow_keys(const workspace *w, int64_t first, int count, r
 // Writes the dot products of the piece's rows with `count` keys, to scores[row * stride + key].
 INLINE void multiply_keys(const workspace *w, int64_t first, int count, real *scores,
                           ptrdiff_t stride, pacer *pace) {
-    if (w->few.sides[KEYS] == NARROW)
+    if (w->few.sides[KEYS] == NARROW) {
         multiply_narrow_keys(w, first, count, scores, stride, pace);
-    else if (w->few.sides[KEYS] == TURNED)
+    } else if (w->few.sides[KEYS] == TURNED) {
         multiply_turned_keys(w, first, count, scores, stride, pace);
-    else
+    } else if (w->few.by_heads[KEYS]) {
+        head_product p = heads_of(w, KEYS, first, count);
+        score_heads(&p, scores, stride);
+    } else {
         multiply_keys_by_tokens(w, first, count, scores, stride, pace);
+    }
 }
 
 static void multiply_narrow_values(const workspace *w, const tile *t, bool clean, pacer *pace) {
@@ -162,6 +180,11 @@ static void multiply_weights(const workspace *w, const tile *t, int first, int e
     FA_ASSERT(t->stride == FA_FEW_KEYS && first < end);
     if (few->sides[VALUES] == NARROW) {
         multiply_narrow_values(w, t, clean, pace);
+        return;
+    }
+    if (few->by_heads[VALUES] && !clean) {
+        head_product p = heads_of(w, VALUES, t->first_key + first, end - first);
+        combine_heads(&p, t->scores + first, few->sums);
         return;
     }
     thin_product p = {.c_row = result_stride(w, w->out_stride), .rows = few->pass_rows};

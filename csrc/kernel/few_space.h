@@ -3,8 +3,8 @@
 #define FASTATTN_KERNEL_FEW_SPACE_H
 
 #include "../plan.h"
+#include "head_product.h"
 #include "source.h"
-#include "turned_product.h"
 
 // How the floats of one side are multiplied. NARROW has an order of sums of its own, and follows
 // from the shapes alone. The others all give the same bits.
@@ -12,6 +12,7 @@ typedef enum {
     IN_PLACE,  // token by token, where they lie
     COPIED,    // token by token, once they are converted
     TURNED,    // keys only: feature by feature, where they lie
+    BY_HEADS,  // in Fortran order, where they lie if a task has enough heads, and else COPIED
     NARROW,    // there are fewer features than lanes, so the tokens go across the lanes
 } reading;
 
@@ -20,18 +21,23 @@ enum { AHEAD_STRIDE = AHEAD_KEYS + CACHE_LINE / sizeof(real) };
 
 typedef struct {
     reading sides[2];
-    real *queries;      // scaled, and woven for each KV head's passes
-    real *sums;         // a tile's weighted values, [row][padded value features]
-    uintptr_t *groups;  // the addresses of a step's tokens
-    real *stack;        // for dot_turned
-    real *ahead;        // NULL, or [row][AHEAD_STRIDE]: see score_ahead
+    real *queries;                  // scaled, and woven for each KV head's passes
+    real *sums;                     // a tile's weighted values, [row][padded value features]
+    uintptr_t *groups;              // the addresses of a step's tokens
+    real *stack;                    // for dot_turned
+    real *ahead;                    // NULL, or [row][AHEAD_STRIDE]: see score_ahead
+    vec *by_feature[2], *by_token;  // for a side that is read BY_HEADS
     itinerary *route;
+
+    int64_t quick_until;  // if the next tile starts before this time, the last was in cache
 
     // For the current piece.
     int64_t ahead_first, ahead_end;  // the keys in `ahead`
+    bool by_heads[2];                // a side is BY_HEADS, and the piece has enough of them
     int pass_rows;                   // that are computed for each KV head: see computed_rows
     int stage_keys;  // 0, or that many tokens of every head are read before the next ones
     int64_t key_work, value_work, coded_work;  // of one token, for the pacer
+    int64_t watched_bytes;  // of one token, if the piece is timed: see finds_cached
 } few_space;
 
 INLINE reading reading_of(const fa_problem *p, side which) {
@@ -42,6 +48,9 @@ INLINE reading reading_of(const fa_problem *p, side which) {
     bool tiny_pages = p->paging.lists && p->paging.page_keys < GROUP;
     if (tiny_pages || !is_read_in_place(array->type)) return COPIED;
     if (array->column == size) return features % LANES ? COPIED : IN_PLACE;
+    bool heads_first = 0 < array->head && array->head < array->row && array->row < array->column &&
+                       array->head % size == 0 && array->head / size <= MOST_HEAD_STEP;
+    if (heads_first && p->kv_heads > 1 && !p->paging.lists) return BY_HEADS;
     return which == KEYS && array->row == size ? TURNED : COPIED;
 }
 
@@ -53,6 +62,12 @@ static void lay_out_few(few_space *few, const fa_problem *p, int64_t most_rows, 
     few->sums = TAKE(scratch, real, most_rows * padded(p->value_features));
     few->groups = TAKE(scratch, uintptr_t, FA_FEW_KEYS / GROUP);
     few->route = TAKE(scratch, itinerary, 1);
+    if (few->sides[KEYS] == BY_HEADS || few->sides[VALUES] == BY_HEADS) {
+        few->by_feature[KEYS] = TAKE(scratch, vec, MOST_HEAD_LINES * p->features);
+        few->by_feature[VALUES] = TAKE(scratch, vec, MOST_HEAD_LINES * p->value_features);
+        few->by_token = TAKE(scratch, vec, MOST_HEAD_LINES * FA_FEW_KEYS * (1 + LANE_BITS));
+    }
+    few->quick_until = 0;
     few->stack = NULL;
     few->ahead = NULL;
     if (few->sides[KEYS] != TURNED || p->additive.data) return;

@@ -37,6 +37,22 @@ static packed keys_for_panels(workspace *w, int64_t first, int count) {
     return keys;
 }
 
+// Values are used in place only if they are few, and nothing will rewrite them.
+static packed values_for_panels(workspace *w, int64_t first, int count) {
+    const source *from = &w->now->source;
+    const ptrdiff_t size = sizeof(real);
+    int features = (int)w->problem->value_features;
+    bool few = (int64_t)count * features * size <= UNPACKED_VALUE_BYTES && features % LANES == 0;
+    bool rewritten = w->careful || rounds(w) || w->products.exact->pack_values;
+    matrix v;
+    if (few && !rewritten && values_in_place(&v, from, first, count) && v.type == REAL_TYPE &&
+        v.column == size && v.row == features * size && (uintptr_t)v.data % size == 0)
+        return by_rows((real *)v.data, features);
+    packed values = by_blocks(w->values, TILE_KEYS);
+    pack_values(values, from, first, count);
+    return values;
+}
+
 // For careful mode. Integers must refuse a block that was not finite, as they would without it.
 static bool keep_values_finite(workspace *w, const tokens *o, int count) {
     bool found = false;
@@ -55,8 +71,7 @@ static void load_tokens(tokens *o, workspace *w, int64_t first, int count) {
     const fa_products *products = w->products.exact;
     o->first = first;
     o->keys = keys_for_panels(w, first, count);
-    o->values = by_blocks(w->values, TILE_KEYS);
-    pack_values(o->values, &w->now->source, first, count);
+    o->values = values_for_panels(w, first, count);
     if (rounds(w)) forget_blocks(&w->products);
     o->non_finite = w->careful && keep_values_finite(w, o, count);
     operand in_place;

@@ -65,6 +65,18 @@ INLINE bool is_coded(const source *from, int64_t token) {
     return from->pages && token < from->pages->coded_end * from->problem->paging.page_keys;
 }
 
+// Whether the sequence before this one, in the batch, has a token in the same page.
+INLINE bool shares_with_previous(const source *from, int64_t token) {
+    const fa_paging *paging = &from->problem->paging;
+    if (!from->pages || from->pages == paging->lists) return false;
+    const fa_page_list *own = from->pages;
+    const fa_page_list *previous = own - 1;
+    int64_t place = token / paging->page_keys - own->first;
+    if (previous->first != own->first || place < 0) return false;
+    return place < fa_min(own->count, previous->count) &&
+           own->entries[place] == previous->entries[place];
+}
+
 // Where a head's keys or values start in a float page.
 INLINE uintptr_t start_in_page(const source *from, side which, uintptr_t entry) {
     const fa_paging *paging = &from->problem->paging;
@@ -293,6 +305,13 @@ INLINE bool lies_densely(const source *from, side which, int heads) {
     return m.column == fa_type_size(m.type) && heads_follow && m.row == heads * bytes;
 }
 
+// Whether a page holds several KV heads as one stretch of memory, one head after the other.
+INLINE bool heads_share_pages(const source *from, side which, int heads) {
+    const fa_problem *p = from->problem;
+    return heads > 1 && from->pages && lies_densely(from, which, 1) &&
+           head_stride(p, which) == p->paging.page_keys * from->sides[which].row;
+}
+
 // The same, in a multiple of `strands`. This runs for every tile, so dense tokens take a short cut.
 INLINE void list_tokens(itinerary *route, const source *from, side which, int heads, int64_t first,
                         int count, int strands) {
@@ -306,6 +325,12 @@ INLINE void list_tokens(itinerary *route, const source *from, side which, int he
     }
     page_span span = from->pages ? span_of(from, first, count) : (page_span){.count = 1};
     int cuts = count_cuts(span.count, strands);
+    if (span.entries && heads_share_pages(from, which, heads)) {
+        for (int page = 0; page < span.count; page++)
+            add_stretch(route, start_in_page(from, which, (uintptr_t)span.entries[page]),
+                        heads * head_stride(from->problem, which), cuts);
+        return;
+    }
     if (!dense || !span.entries || is_coded(from, first)) {
         list_runs(route, from, which, heads, first, count, cuts);
         return;

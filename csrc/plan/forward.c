@@ -2,6 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "../tuning/decoding.h"
 #include "../tuning/products.h"
 #include "parts.h"
 
@@ -60,17 +61,22 @@ static uintptr_t family_of(const fa_problem *p, int64_t sequence) {
     return before || after ? (uintptr_t)page + 1 : 0;
 }
 
-// Where a token's KV heads lie side by side, one task takes several, and reads memory in order.
-// It takes fewer only if its chunks would not go round the threads.
+// Where the KV heads of a token, or of a short page, lie side by side, one task takes several, and
+// reads memory in order. It takes fewer only if its chunks would not go round the threads.
 static int spanned_heads(const fa_plan *plan, const fa_subject *subject, const fa_piece *whole,
                          int64_t chunks) {
     const fa_problem *p = plan->problem;
     bool tokens_first = p->k.head && llabs(p->k.head) < llabs(p->k.row);
     bool same_keys = !p->masks[0].data || !p->masks[0].head;
     bool plain = !p->additive.data && !p->weights.data && !p->structure;
-    if (!(whole->few && whole->rows <= FA_FEW_ROWS && tokens_first && same_keys && plain)) return 1;
+    bool short_pages = p->paging.lists && p->paging.page_keys <= SHORT_PAGE_KEYS && p->k.row > 0 &&
+                       p->k.head == p->paging.page_keys * p->k.row;
+    bool adjacent = tokens_first || short_pages;
+    if (!(whole->few && whole->rows <= FA_FEW_ROWS && adjacent && same_keys && plain)) return 1;
     int64_t most = fa_min(plan->kernels->most_kv_heads, MOST_SPANNED_ROWS / whole->rows);
-    if (plan->threads > 1) {
+    if (!tokens_first) most = fa_min(most, STAGE_BYTES / p->k.head);
+    bool in_lanes = llabs(p->k.row) < llabs(p->k.column);  // fewer heads would take no less time
+    if (plan->threads > 1 && !in_lanes) {
         double chunk_cost = whole->cost / (double)chunks;
         double fitting = subject->share / COARSE_PIECES / chunk_cost;
         if (fitting < (double)most) most = (int64_t)fitting;

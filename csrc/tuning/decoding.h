@@ -25,6 +25,24 @@ enum {
     // Tokens that are multiplied at once. They stay in the L1 cache for all features and rows.
     BLOCK_TOKENS = 32,
 
+    // Arrays in Fortran order. So many features are read side by side, and fetched meanwhile as
+    // many
+    // more: they often share a cache set, which has room for eight.
+    HEAD_FEATURES = 4,
+    HEAD_TOKENS = 16,      // of each, which stay in the L1 cache for all heads and rows
+    MOST_HEAD_STEP = 16,   // elements between two heads. With more, gathering them is faster
+    MOST_HEAD_LINES = 64,  // vectors of heads, times the rows of each
+
+    // One row of a head gains nothing from prefetches if its keys and values are in cache, and they
+    // cost a fifth of its time. They are taken to be there while they come this fast.
+    CACHED_BYTES_PER_NANOSECOND = 24,
+
+    // Pages of up to this many tokens are too short to stream one head at a time.
+    SHORT_PAGE_KEYS = 32,
+
+    // The many-query kernel does not pack a tile of values up to this size.
+    UNPACKED_VALUE_BYTES = 8 << 10,
+
     // The last tasks, for each thread, are not claimed ahead of time.
     LATE_TASKS = 4,
 
