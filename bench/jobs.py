@@ -27,6 +27,7 @@ from .memory import _status
 Calls = dict[str, Call]
 
 NEW_TOKENS = 16
+M_MMAP_THRESHOLD = -3  # of glibc's malloc.h
 # The root-mean-square difference from the last call's result, over that result's own.
 GAPS = {"fastattn": 1e-3, "fastattn_low": 0.1, "float32": 0.1}
 
@@ -196,6 +197,24 @@ def _forget_peak() -> int | None:
     return None
 
 
+def _live_bytes(row: str, threads: int) -> dict[str, int | None]:
+    """Take each call's peak again, with every large tensor in a mapping of its own.
+
+    The holes that glibc leaves in its heap add up to a third, and vary from call to call. Doing
+    without them costs time, so this needs another process.
+    """
+    import torch
+
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
+    pretrained.start(threads)
+    with torch.no_grad():
+        calls = {name: _Watched(call) for name, call in ROWS[row]().items()}
+        for call in calls.values():
+            call()
+    return {name: call.bytes for name, call in calls.items()}
+
+
 def _gap(ours: Any, theirs: Any) -> float:
     if not ours.is_floating_point():
         return (ours != theirs).float().mean().item()
@@ -212,6 +231,9 @@ def _row(row: str, args: argparse.Namespace) -> command.Record:
     if "step" in row:
         times = {name: seconds / NEW_TOKENS for name, seconds in times.items()}
     *ours, other = calls
+    if targets.job_target(row, ours[0]).relative_bytes:
+        for name, count in command.in_fresh_process(_live_bytes, row, args.threads).items():
+            calls[name].bytes = count
     parts = []
     for name in ours:
         if not (gap := _gap(calls[name].result, calls[other].result)) <= GAPS[name]:

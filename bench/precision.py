@@ -41,7 +41,8 @@ def _real_layers() -> dict[int, Problem]:
     command.require("torch", "transformers")
     from .lib import quality_models as models
 
-    model, layers = models.load(*quality.SMOLLM2), []
+    model = models.load(*quality.SMOLLM2)
+    layers: list[Any] = []
 
     def keep(q: Any, k: Any, v: Any, options: Any, *_: Any) -> None:
         wanted = len(layers) in REAL_LAYERS

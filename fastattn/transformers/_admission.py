@@ -87,7 +87,7 @@ def _is_being_built_as_a_part(model: PreTrainedModel) -> bool:
 
 def _never_reaches_us(model: PreTrainedModel) -> bool:
     """Transformers passes a whole source file if any one of its layers uses the interface."""
-    kinds = {type(layer) for layer in model.modules()}
+    kinds: set[Any] = {type(layer) for layer in model.modules()}
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
     if any(map(_uses_interface, kinds)) or any(
         adapt(x, part) for part in parts for x in _judges(part)

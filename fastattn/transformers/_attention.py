@@ -106,9 +106,8 @@ def attention(
         and _may_carry_options(attention_mask)
         and not isinstance(key, Deferred)
     ):
-        return _attend_in_graph(
-            query, key, value, attention_mask, row_sinks, **take_apart(options)
-        ), None
+        parts = take_apart(options)
+        return _attend_in_graph(query, key, value, attention_mask, row_sinks, **parts), None
     return _attend(query, key, value, attention_mask, row_sinks, options), None
 
 
@@ -116,17 +115,19 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, row_sinks: Tensor | None, options: Options
 ) -> Tensor:
     _add_mask(options, mask, q, k)
-    if row_sinks is None and (out := attend_quickly(q, k, v, options)) is not None:
-        return out
+    served = attend_quickly(q, k, v, options) if row_sinks is None else None
+    if served is not None:
+        return served
     if isinstance(k, Deferred) or isinstance(v, Deferred):
-        if row_sinks is None and (out := attend_in_place(q, k, v, options)) is not None:
-            return out.transpose(1, 2).contiguous()
+        paged: Tensor | None = attend_in_place(q, k, v, options) if row_sinks is None else None
+        if paged is not None:
+            return paged.transpose(1, 2).contiguous()
         k, v = _plain(k), _plain(v)
     if row_sinks is None:
-        out = attend(q, k, v, options, "tokens_first")
+        out: Tensor = attend(q, k, v, options, "tokens_first")
     else:
-        out, lse = attend(q, k, v, options, "tokens_first", True)
-        out = (out * torch.sigmoid(lse[..., None] - row_sinks)).to(out.dtype)
+        whole, lse = attend(q, k, v, options, "tokens_first", True)
+        out = (whole * torch.sigmoid(lse[..., None] - row_sinks)).to(whole.dtype)
     return out.transpose(1, 2).contiguous()
 
 

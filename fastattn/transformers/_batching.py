@@ -149,8 +149,9 @@ def attend_to_batch(
     q = q[0, :, :count].transpose(0, 1)
     if isinstance(k, _Gathered) and isinstance(v, _Gathered) and _are_untouched(k, v, options):
         out = q.new_empty(count, q.shape[1], v.shape[3], dtype=result_type(q, k, v))
-        arrays = (q.detach(), k.pages, v.pages, k.places.table, k.places.lengths)
-        _core.attention_paged(*map(to_dlpack, arrays), _lend(options, k) | {"out": out})
+        tensors = (q.detach(), k.pages, v.pages, k.places.table, k.places.lengths)
+        arguments: list[Any] = [*map(to_dlpack, tensors), _lend(options, k) | {"out": out}]
+        _core.attention_paged(*arguments)
         out = out.to(q.dtype)
     else:
         k, v = (x[0, :, : int(k_bounds[-1])].transpose(0, 1) for x in (k, v))

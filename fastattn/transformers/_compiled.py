@@ -34,11 +34,13 @@ def mask_in_graph(
         options = {"causal": True, "q_offset": position - first_key}
     elif rule is not masking_utils.bidirectional_mask_function or not isinstance(first_key, int):
         rows, words = _ask_in_blocks(request, padding, use_vmap)
-        return _carrier(B, L, S, dtype, mask_rows=rows, mask_words=words, mask_keys=S)
+        options = {"mask_rows": rows, "mask_words": words, "mask_keys": S}
+        padding = None  # the blocks hold it
     if padding is not None:
         padded: Any = masking_utils.prepare_padding_mask(padding, S, first_key)
         options["key_mask"] = padded[:B, first_key : first_key + S].clone()
-    return _carrier(B, L, S, dtype, **options)
+    mask: Tensor = _carrier(B, L, S, dtype, **options)
+    return mask
 
 
 def _ask_in_blocks(

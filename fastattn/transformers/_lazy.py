@@ -39,7 +39,7 @@ class Deferred(Tensor):
 
     @classmethod
     def make(cls, shape: tuple[int, ...], dtype: torch.dtype) -> Self:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)  # type: ignore[no-any-return]
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
 
     def _build(self) -> Tensor:
         raise NotImplementedError

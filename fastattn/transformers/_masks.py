@@ -69,7 +69,8 @@ def create_mask(
 
 def _is_usual(request: Request, padding: Tensor | None, device: Any) -> bool:
     """Whether the inputs are as the library makes them on the CPU, with no tracer watching."""
-    if torch.jit.is_tracing() or device not in (_CPU, "cpu"):
+    is_traced = not torch.compiler.is_dynamo_compiling() and torch._C._is_tracing()
+    if is_traced or device not in (_CPU, "cpu"):
         return False
     for offset in (request.q_offset, request.kv_offset):
         if isinstance(offset, Tensor) and offset.numel() != 1:
@@ -126,7 +127,8 @@ def _options(
 def _add_padding(options: Options, padding: Any, request: Request) -> None:
     first, S = request.kv_offset, request.S
     if first or padding.shape[1] != S:
-        padding = masking_utils.prepare_padding_mask(padding, S, first)[:, first : first + S]
+        padding = masking_utils.prepare_padding_mask(padding, S, first)
+        padding = padding[:, first : first + S]
     if not padding.all():
         # A bool mask arrives as the caller's own tensor, who may refill it before backward.
         options["key_mask"] = padding[: request.batch].clone()

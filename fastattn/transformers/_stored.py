@@ -74,7 +74,7 @@ class StoredLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         vars(stored).update(settings, storage=storage)
         return stored
 
-    @property  # type: ignore[override]
+    @property
     def keys(self) -> Any:
         return self._open()[0]
 
@@ -82,7 +82,7 @@ class StoredLayer(DynamicLayer):  # type: ignore[no-untyped-call]
     def keys(self, given: Tensor | None) -> None:
         self._open()[0] = given
 
-    @property  # type: ignore[override]
+    @property
     def values(self) -> Any:
         return self._open()[1]
 
@@ -145,7 +145,7 @@ class StoredLayer(DynamicLayer):  # type: ignore[no-untyped-call]
             self._start(*new)
             self.device, self.is_initialized = key_states.device, True
         if self.is_sliding:
-            self.cumulative_length += count  # type: ignore[attr-defined]
+            self.cumulative_length += count
             if not records:
                 self._held = min(self._held, self.sliding_window - 1)  # type: ignore[attr-defined]
         if not before:
@@ -213,7 +213,7 @@ class StoredLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         return vars(self) | {"_stores": tuple(map(copy.copy, self._stores)), "_opened": opened}
 
 
-class StoredSlidingLayer(StoredLayer, DynamicSlidingWindowLayer):  # type: ignore[no-untyped-call, misc]
+class StoredSlidingLayer(StoredLayer, DynamicSlidingWindowLayer):  # type: ignore[no-untyped-call]
     """A `DynamicSlidingWindowLayer` that keeps its tokens in the type `storage`."""
 
 

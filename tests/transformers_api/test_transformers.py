@@ -291,3 +291,24 @@ def test_docstring_example():
     (example,) = doctest.DocTestFinder().find(fastattn.transformers.register, globs={})
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("how", ["export", "trace"])
+@torch.no_grad()
+def test_a_recorded_model_takes_other_padding(how):
+    class Logits(torch.nn.Module):
+        def forward(self, tokens, padding):
+            return self.model(tokens, padding, use_cache=False).logits
+
+    model = Logits()
+    model.model = small_model("gemma2")
+    tokens = TOKENS.repeat(1, 4)
+    examples = tokens, torch.ones_like(tokens)
+    if how == "export":
+        recorded = torch.export.export(model, examples).module()
+    else:
+        recorded = torch.jit.trace(model, examples, check_trace=False)
+    padding = RIGHT_PADDED.repeat(1, 4).long()
+    assert_close(recorded(tokens, padding), model(tokens, padding), rtol=1e-4, atol=1e-4)

@@ -147,3 +147,19 @@ def test_docstring_example():
     example = doctest.DocTestFinder().find(FastattnCache, globs={})[0]
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
+
+
+@pytest.mark.models
+@torch.no_grad()
+def test_smollm2_on_int8():
+    source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        source, attn_implementation="fastattn", dtype=torch.float32
+    )
+    ids = transformers.AutoTokenizer.from_pretrained(source)(KVCache.__doc__, return_tensors="pt")
+    ids, cache = ids.input_ids[:, :160], cached(model, "int8")
+    with counting_copies() as read:
+        given = torch.cat([model(part, **cache).logits for part in ids.split(40, dim=1)], dim=1)
+    given, wanted = given.log_softmax(-1), model(ids).logits.log_softmax(-1)
+    assert not read.called
+    assert 0 < (wanted.exp() * (wanted - given)).sum(-1).mean() < 1.5e-4

@@ -26,7 +26,7 @@ def is_ours(layer: nn.Module) -> bool:
 
 def attend(layer: Any, *arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor | None]:
     """Call the attention function that a layer's configuration names."""
-    function = AttentionInterface._global_mapping[layer.config._attn_implementation]
+    function: Any = AttentionInterface._global_mapping[layer.config._attn_implementation]
     return function(layer, *arguments, **keywords)  # type: ignore[no-any-return]
 
 

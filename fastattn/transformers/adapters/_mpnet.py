@@ -81,7 +81,7 @@ def _as_padding(mask: Tensor | None) -> Tensor | None:
     """Older releases add a row of 0 and the lowest number, which would expand the bias."""
     if type(mask) is not Tensor or not mask.is_floating_point() or mask.requires_grad:
         return mask
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
         return mask
     keep = mask == 0
     return keep if (keep | (mask == torch.finfo(mask.dtype).min)).all() else mask

@@ -59,7 +59,7 @@ def _forward(
 
 def _grid_bias(layer: Any, q: Tensor, height: int, width: int) -> GridBias:
     """Each term is the product of a query and an embedding of its distance along that axis."""
-    q = q.unflatten(2, (height, width))
+    q = torch.unflatten(q, 2, (height, width))
     by_row = torch.einsum("bnhwc,hkc->bnhwk", q, layer.get_rel_pos(height, height, layer.rel_pos_h))
     by_column = torch.einsum(
         "bnhwc,wkc->bnhwk", q, layer.get_rel_pos(width, width, layer.rel_pos_w)
