@@ -44,7 +44,7 @@ class SavedPage:
         return self._page
 
 
-# The pickler keeps each object alive until it is done, so a later cache in the same pickle finds it.
+# The pickler keeps each object alive until it is done, so a later cache in that pickle finds it.
 _being_saved: weakref.WeakValueDictionary[tuple[int, int], SavedPage] = (
     weakref.WeakValueDictionary()
 )

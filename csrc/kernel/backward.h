@@ -37,7 +37,8 @@ static void store_dq(gradient_space *g, const matrix *dq, const ptrdiff_t *offse
 // Whether a Mask has short runs that move with the query, as a neighbourhood's do. Each panel then
 // needs so few of the block's keys that it is worth a tile of its own.
 static bool panels_differ(const gradient_space *g, const fa_band *band) {
-    if (!band->gaps || g->row_count <= PANEL_ROWS) return false;
+    bool has_panels = (int)BACKWARD_ROWS > (int)PANEL_ROWS && g->row_count > PANEL_ROWS;
+    if (!band->gaps || !has_panels) return false;
     const fa_row *top = &g->rows[0];
     const fa_row *bottom = &g->rows[g->row_count - 1];
     int64_t limit = top->first + BACKWARD_ROWS;

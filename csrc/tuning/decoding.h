@@ -25,9 +25,8 @@ enum {
     // Tokens that are multiplied at once. They stay in the L1 cache for all features and rows.
     BLOCK_TOKENS = 32,
 
-    // Arrays in Fortran order. So many features are read side by side, and fetched meanwhile as
-    // many
-    // more: they often share a cache set, which has room for eight.
+    // Arrays in Fortran order. This many features are read side by side, while as many more are
+    // fetched: they often share a cache set, which has room for eight.
     HEAD_FEATURES = 4,
     HEAD_TOKENS = 16,      // of each, which stay in the L1 cache for all heads and rows
     MOST_HEAD_STEP = 16,   // elements between two heads. With more, gathering them is faster

@@ -97,7 +97,7 @@ cdef Problem describe_cached(q, Contents contents, Options options, bint has_val
     cdef bint newest = packed or p.c.queries == c.appended  # the queries are the last append's
     cdef bint placed = options.get(Q_OFFSET) is not None
     if not newest:
-        options.values[<int>CACHED] = <PyObject *>None
+        options.values[<int>UNPLACED] = <PyObject *>None
     if c.format.window and options.get(WINDOW) is None:
         options.values[<int>WINDOW] = <PyObject *>OPEN_WINDOW  # so that positions are required
     take_options(p, options)

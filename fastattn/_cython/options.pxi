@@ -6,8 +6,7 @@ cpdef enum Option:
     DROPOUT, SEED, LAYOUT, PRECISION, RETURN_LSE, OUT, THREADS
     ROWS, W, CU_SEQLENS_Q, CU_SEQLENS_K
     # No public function has these.
-    CACHED  # the length of a KVCache's longest sequence; k and v are its storage, heads first
-    Q_LENGTHS  # later queries are padding
+    UNPLACED  # the queries are not those of a KVCache's last append, so it has no place for them
     OPENMP  # run on PyTorch's threads
     STATES  # each row's maximum and sum are wanted for merging, not for gradients
     OPTION_COUNT
@@ -133,16 +132,12 @@ cdef int take_positions(Problem p, Options options) except -1:
     x = options.get(KV_LENGTHS)
     if x is not None:
         take_integers(p, "kv_lengths", x, &c.kv_lengths, &p.length)
-        if not options.has(CACHED):  # whose lengths are its own
-            check_lengths(p)
-    x = options.get(Q_LENGTHS)
-    if x is not None:
-        p.broadcast("q_lengths", &c.q_lengths, read_integers("q_lengths", x), False, False, False)
+        check_lengths(p)
 
     x = options.get(Q_OFFSET)
     if x is not None:
         take_integers(p, "q_offset", x, &c.offsets, &p.offset)
-    elif uses_positions and options.has(CACHED):
+    elif uses_positions and options.has(UNPLACED):
         raise ValueError(
             "q_offset is required, because the queries are not the tokens of the last append: "
             f"pass the position of the first of these {c.queries} in each sequence"
@@ -198,7 +193,7 @@ cdef Problem describe(q, k, v, Options options, bint has_values):
         p.form = PACKED
     else:
         p.form = LHD if options.has(LAYOUT) and tokens_first(options.get(LAYOUT)) else HLD
-    p.take_operands(q, k, v, has_values, options.get(CACHED))
+    p.take_operands(q, k, v, has_values)
     if p.form == PACKED:
         p.take_boundaries(options.get(CU_SEQLENS_Q), options.get(CU_SEQLENS_K))
     elif p.form == HEADLESS:

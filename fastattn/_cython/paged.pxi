@@ -41,7 +41,7 @@ cdef Problem describe_pages(q, Pages pages, Options options, bint has_values):
         p.form = LHD if options.has(LAYOUT) and tokens_first(options.get(LAYOUT)) else HLD
     k = stand_in(pages, p.form, pages.k_kind, pages.features)
     v = stand_in(pages, p.form, pages.v_kind, pages.value_features)
-    p.take_operands(q, k, v, has_values, None)
+    p.take_operands(q, k, v, has_values)
     place_page(&p.c.k, pages.k_strides)
     place_page(&p.c.v, pages.v_strides)
     p.c.paging = pages.c

@@ -68,21 +68,11 @@ cdef class Problem:
             f"{self.inputs[second].shape}, but {rule}"
         )
 
-    cdef void view_cache(self, Array a, int64_t tokens) noexcept:
-        a.sizes[2] = min(a.sizes[2], tokens)
-        if self.form == LHD:
-            a.sizes[1], a.sizes[2] = a.sizes[2], a.sizes[1]
-            a.strides[1], a.strides[2] = a.strides[2], a.strides[1]
-
-    cdef int take_operands(self, q_given, k_given, v_given, bint has_values, cached) except -1:
+    cdef int take_operands(self, q_given, k_given, v_given, bint has_values) except -1:
         cdef fa_problem *c = &self.c
         self.inputs = {}
         cdef Array q = self.take_operand("q", q_given), k = self.take_operand("k", k_given)
         cdef Array v = self.take_operand("v", v_given) if has_values else k
-        if cached is not None:
-            self.view_cache(k, cached)
-            if has_values:
-                self.view_cache(v, cached)
         self.ndim, self.kind = max(q.ndim, k.ndim, v.ndim), promote(promote(q.kind, k.kind), v.kind)
         c.arithmetic = FA_FLOAT64 if self.kind == FA_FLOAT64 else FA_FLOAT32
         c.heads, c.queries = q.size(self.head_axis(q.ndim)), q.size(self.token_axis(q.ndim))

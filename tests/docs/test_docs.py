@@ -14,6 +14,8 @@ PUBLIC = {name: getattr(fastattn, name) for name in fastattn.__all__}
 PUBLIC = {name: x for name, x in PUBLIC.items() if callable(x)}
 PUBLIC["reference.attention"] = fastattn.reference.attention
 OPTIONAL = ("torch", "jax", "transformers", "matplotlib")
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TESTED_APART = ("tutorial.md", "layers.md", "distributed.md")  # test_tutorial.py, test_ring.py
 
 
 def run_doctest(text, name, names):
@@ -41,25 +43,49 @@ def test_docstring(name):
                 run_doctest(inspect.getdoc(value), f"{name}.{member}", {})
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/api.md",
-        "docs/migrating.md",
-        "docs/pytorch.md",
-        "docs/jax.md",
-        "docs/flash-attn.md",
-    ],
-)
+def blocks_of(page):
+    text = page.read_text(encoding="utf-8")
+    return re.findall(r"^```(?:python|pycon)\n(.*?)^```", text, re.S | re.M)
+
+
+def pages_with(wanted):
+    return [x for x in PAGES if x.name not in TESTED_APART and any(map(wanted, blocks_of(x)))]
+
+
+def downloads(block):
+    return "from_pretrained" in block
+
+
+@pytest.mark.parametrize("page", pages_with(bool), ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
-    """A page's blocks share their names. One that would download a model is only compiled."""
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"^```(?:python|pycon)\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
-    assert blocks
+    run_blocks(page, may_download=False)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("page", pages_with(downloads), ids=lambda page: page.name)
+def test_page_with_distilgpt2(page):
+    run_blocks(page, may_download=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_within_the_project(page):
+    for link in re.findall(r"\]\((?!https:)([^)\s]+)\)", page.read_text(encoding="utf-8")):
+        path, _, anchor = link.partition("#")
+        linked = page.parent / path if path else page
+        assert linked.exists(), link
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.M)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in titles
+            ], link
+
+
+def run_blocks(page, may_download):
+    """A page's blocks share their names."""
     names = {}
-    for number, block in enumerate(blocks, 1):
-        where = f"{page}, block {number}"
+    for number, block in enumerate(blocks_of(page), 1):
+        where = f"{page.name}, block {number}"
         for package in OPTIONAL:
             if re.search(rf"(import|from) (fastattn\.)?{package}\b", block):
                 pytest.importorskip(package)
@@ -67,5 +93,5 @@ def test_page(page, tmp_path, monkeypatch):
             run_doctest(block, where, names)
             continue
         code = compile(block, where, "exec")
-        if "from_pretrained" not in block:
+        if may_download or not downloads(block):
             exec(code, names)

@@ -92,6 +92,9 @@ void expect_backward(const fa_problem *p);
 // products.c
 void test_products(fa_type arithmetic);
 
+// cache.c
+void test_cache(fa_type arithmetic);
+
 // elementwise.c
 void test_copy(fa_type arithmetic);
 void test_layer_pass(fa_type type);

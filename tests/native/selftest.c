@@ -81,6 +81,7 @@ static void *call(void *argument) {
         RUN(test_attention, c->arithmetic, seed);
         RUN(test_damaged_mask, c->arithmetic, seed);
         if (seed % 3 == 0) RUN(test_products, c->arithmetic, seed);
+        if (seed % 3 == 1) RUN(test_cache, c->arithmetic, seed);
         RUN(test_copy, c->arithmetic, seed);
         RUN(test_layer_pass, c->arithmetic, seed);
     }
