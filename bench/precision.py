@@ -98,7 +98,7 @@ def _fast_halves(peer: str, threads: int) -> list[str]:
 
 
 class Rival(NamedTuple):
-    form: Form  # whole, because it keeps a peer's buffers alive
+    form: Form
     error: float
     in_half: bool
 

@@ -127,7 +127,7 @@ static const target targets[] = {
      .int16 = &fa_avx512_vnni_int16},
 #endif
 #ifdef FA_HAS_AVX512_BF16
-    // It has not been timed, and the bfloat16 dot product is said to be slow on Intel.
+    // It rounds the weights, and the bfloat16 dot product is said to be slow on Intel.
     {"avx512-bf16", has_avx512_bf16, KERNELS_OF(avx512), .int8 = &fa_avx512_int8,
      .pairs = &fa_avx512_bf16_pairs, .on_request = true},
 #endif

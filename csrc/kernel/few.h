@@ -35,7 +35,7 @@ static void plan_reading(workspace *w) {
         few->by_heads[which] = false;
         if (few->sides[which] != BY_HEADS) continue;
         head_product heads = heads_of(w, which, 0, 0);
-        few->by_heads[which] = heads_fill_lanes(&heads);
+        few->by_heads[which] = suits_heads(&heads);
     }
     few->ahead_first = 0;
     few->ahead_end = 0;

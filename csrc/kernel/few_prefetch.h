@@ -61,12 +61,13 @@ INLINE bool list_whole_pages(itinerary *route, const source *from, int64_t first
     return true;
 }
 
-// Keys and values of one size share their legs, which makes the strands twice as long.
+// Keys and values of one size may share their legs, which makes the strands twice as long.
 static void list_whole(itinerary *route, stretch s, side first) {
     const fa_problem *p = s.from->problem;
     if (first == KEYS && s.heads == 1 && list_whole_pages(route, s.from, s.first, s.count)) return;
     side last = last_side_to_fetch(s.from);
-    bool alike = first != last && p->features == p->value_features && p->k.type == p->v.type;
+    bool alike = first != last && p->features == p->value_features && p->k.type == p->v.type &&
+                 VECTOR_BYTES <= SIDE_BY_SIDE_VECTOR_BYTES;
     for (side which = first; s.count && which <= last; which++) {
         list_tokens(route, s.from, which, s.heads, s.first, s.count, alike ? STRANDS / 2 : STRANDS);
         if (!alike) finish_leg(route);

@@ -117,16 +117,17 @@ static void multiply_turned_keys(const workspace *w, int64_t first, int count, r
     }
 }
 
+// It leaves out the sequence's last tokens, if their vectors would reach past its end.
 INLINE head_product heads_of(const workspace *w, side which, int64_t first, int count) {
     matrix from = from_row(w->now->source.sides[which], first);
-    return (head_product){
-        .from = from,
-        .count = count,
-        .heads = w->kv_heads,
-        .head_rows = w->head_rows,
-        .head_step = (int)(head_stride(w->problem, which) / fa_type_size(from.type)),
-        .by_feature = w->few.by_feature[which],
-        .by_token = w->few.by_token};
+    head_product p = {.from = from,
+                      .heads = w->kv_heads,
+                      .head_rows = w->head_rows,
+                      .head_step = (int)(head_stride(w->problem, which) / fa_type_size(from.type)),
+                      .by_feature = w->few.by_feature[which],
+                      .by_token = w->few.by_token};
+    p.count = (int)fa_clamp(w->now->sequence.live_keys - overhang(&p) - first, 0, count);
+    return p;
 }
 
 static narrow_tokens pack_narrow(const workspace *w, side which, int head, int64_t first,
@@ -157,6 +158,8 @@ INLINE void multiply_keys(const workspace *w, int64_t first, int count, real *sc
     } else if (w->few.by_heads[KEYS]) {
         head_product p = heads_of(w, KEYS, first, count);
         score_heads(&p, scores, stride);
+        multiply_keys_by_tokens(w, first + p.count, count - p.count, scores + p.count, stride,
+                                pace);
     } else {
         multiply_keys_by_tokens(w, first, count, scores, stride, pace);
     }
@@ -182,12 +185,13 @@ static void multiply_weights(const workspace *w, const tile *t, int first, int e
         multiply_narrow_values(w, t, clean, pace);
         return;
     }
-    if (few->by_heads[VALUES] && !clean) {
-        head_product p = heads_of(w, VALUES, t->first_key + first, end - first);
-        combine_heads(&p, t->scores + first, few->sums);
-        return;
-    }
     thin_product p = {.c_row = result_stride(w, w->out_stride), .rows = few->pass_rows};
+    if (few->by_heads[VALUES] && !clean) {
+        head_product heads = heads_of(w, VALUES, t->first_key + first, end - first);
+        combine_heads(&heads, t->scores + first, few->sums);
+        first += heads.count;
+        p.resumes = true;
+    }
     for (int done = first; done < end; p.resumes = true) {
         step s = next_step(w, VALUES, t->first_key + done, end - done, clean);
         if (s.format)

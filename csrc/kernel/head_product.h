@@ -6,8 +6,9 @@
 //               |- vector 0 -|
 //                   |- vector 1 -|      the last vector overlaps the one before
 //
-// Where a batch's entries lie between the heads, their lanes are computed and thrown away. Sums
-// have the order of `dot` and `combine`, and so their bits.
+// Where a batch's entries lie between the heads, their lanes are computed and thrown away. So are
+// those of later tokens, where the heads fill no vector. Sums have the order of `dot` and
+// `combine`, and so their bits.
 #ifndef FASTATTN_KERNEL_HEAD_PRODUCT_H
 #define FASTATTN_KERNEL_HEAD_PRODUCT_H
 
@@ -29,13 +30,19 @@ INLINE int count_lines(const head_product *p) {
     return padded(lanes_of_token(p)) / LANES * p->head_rows;
 }
 
-INLINE bool heads_fill_lanes(const head_product *p) {
-    return lanes_of_token(p) >= LANES && count_lines(p) <= MOST_HEAD_LINES;
+INLINE bool suits_heads(const head_product *p) {
+    return p->heads > 1 && count_lines(p) <= MOST_HEAD_LINES;
+}
+
+// Into how many later tokens a vector reaches. They must exist.
+INLINE int64_t overhang(const head_product *p) {
+    int64_t missing = fa_max(LANES - lanes_of_token(p), 0);
+    return fa_blocks(missing * fa_type_size(p->from.type), p->from.row);
 }
 
 // The element of a token at which a vector starts.
 INLINE int start_of_vector(const head_product *p, int vector) {
-    return (int)fa_min(vector * LANES, lanes_of_token(p) - LANES);
+    return (int)fa_max(0, fa_min(vector * LANES, lanes_of_token(p) - LANES));
 }
 
 // Copies `count` numbers of each row, `stride` apart, into its lane of `lines`, or out of it.
@@ -115,7 +122,7 @@ INLINE void multiply_features(fa_type type, bool for_scores, int step, const hea
 
 // `by_feature` holds the queries. The leaves of the sum's tree go on a stack: see turned_product.h.
 OUTLINE void score_heads(const head_product *p, real *scores, ptrdiff_t stride) {
-    FA_ASSERT(is_read_in_place(p->from.type) && heads_fill_lanes(p) && p->count <= FA_FEW_KEYS);
+    FA_ASSERT(is_read_in_place(p->from.type) && suits_heads(p) && p->count <= FA_FEW_KEYS);
     const ptrdiff_t level = count_lines(p) * FA_FEW_KEYS;
     vec *top = p->by_token;
     for (int leaf = 0; leaf < LANES; leaf++, top += level) {
@@ -132,7 +139,7 @@ OUTLINE void score_heads(const head_product *p, real *scores, ptrdiff_t stride) 
 
 // Weights are [row][FA_FEW_KEYS], and sums [row][padded features].
 OUTLINE void combine_heads(const head_product *p, real *weights, real *sums) {
-    FA_ASSERT(is_read_in_place(p->from.type) && heads_fill_lanes(p) && p->count <= FA_FEW_KEYS);
+    FA_ASSERT(is_read_in_place(p->from.type) && suits_heads(p) && p->count <= FA_FEW_KEYS);
     int features = p->from.columns;
     move_lanes(true, p, p->by_token, FA_FEW_KEYS, weights, FA_FEW_KEYS, p->count);
     memset(p->by_feature, 0, sizeof(vec) * (size_t)count_lines(p) * (size_t)features);

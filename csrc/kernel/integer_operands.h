@@ -210,7 +210,7 @@ INLINE void share_unit(operand *to, int count, vec largest_step) {
 // does have it among the widely spread scores that 16 bits can bear.
 INLINE real typical_square(vec sums, vec tops) {
     if (!IN_BYTES) return max_lanes(tops)[0];
-    return maximum(sum_lanes(sums) * splat(1.0f / BLOCK_KEYS), max_lanes(tops) * splat(0.25f))[0];
+    return maximum(sum_lanes(sums) * splat(1.0f / BLOCK_KEYS), max_lanes(tops) * splat(0.5f))[0];
 }
 
 // Rows of `from` must reach to whole vectors, with zeros.

@@ -253,7 +253,43 @@ INLINE void pack_turned_as(fa_type type, packed to, matrix from, int rows) {
                                               from.column, from.columns - c));
 }
 
+enum { MOST_DEALT_ROWS = 4 };
+
+// Lane i is lane order[i] of a and b in a row. Clang finds the instruction for a constant order.
+INLINE vec shuffled(vec a, vec b, bits order) {
+#ifdef __clang__
+    vec x = {0};
+    UNROLLED(i, LANES) x[i] = (order[i] < LANES ? a : b)[order[i] % LANES];
+    return x;
+#else
+    return __builtin_shuffle(a, b, order);
+#endif
+}
+
+// Deals one stretch of memory out to a vector of each of `rows` rows, from 2 up.
+INLINE void deal(int rows, real *to, ptrdiff_t stride, const char *from) {
+    bits lanes = {0};
+    UNROLLED(i, LANES) lanes[i] = (real_bits)i;
+    UNROLLED(r, rows) {
+        bits wanted = lanes * rows + r;
+        vec x = shuffled(load(from), load(from + sizeof(vec)), wanted & (2 * LANES - 1));
+        UNROLLED(i, rows - 2) {
+            bits here = (bits)(wanted >> LANE_BITS == i + 2);
+            bits order = (lanes & ~here) | (((wanted & (LANES - 1)) + LANES) & here);
+            x = shuffled(x, load(from + (i + 2) * sizeof(vec)), order);
+        }
+        store(to + r * stride, x);
+    }
+}
+
 OUTLINE void pack_turned(packed to, const matrix *from, int rows) {
+    bool is_stretch = from->type == REAL_TYPE && from->column == rows * from->row;
+    UNROLLED(i, MOST_DEALT_ROWS - 1) {
+        if (rows != i + 2 || !is_stretch || from->columns % LANES) continue;
+        for (int c = 0; c < from->columns; c += LANES)
+            deal(i + 2, packed_at(to, 0, c), to.row, from->data + c * from->column);
+        return;
+    }
     WITH_TYPE(from->type, pack_turned_as, to, *from, rows);
 }
 

@@ -16,7 +16,7 @@
 #include "../tuning/decoding.h"
 #include "loader.h"
 
-enum { CACHE_LINE = 64 };
+enum { CACHE_LINE = 64, REPEAT_BYTES = REPEAT_VECTORS * VECTOR_BYTES };
 
 INLINE void fetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 

@@ -4,12 +4,15 @@
 
 enum {
     // Places in memory that are fetched side by side. A CPU's own prefetcher follows each of them,
-    // which keeps more lines in flight than one stream can have. Keys and values get three each,
-    // which do not lie a power of two apart.
+    // which keeps more lines in flight than one stream can have. Six do not lie a power of two
+    // apart.
     STRANDS = 6,
     // Each line is asked for again when its strand has gone on this far. A request that the CPU
     // dropped would otherwise stall the next tile for the whole latency of memory.
-    REPEAT_BYTES = 256,
+    REPEAT_VECTORS = 8,
+    // With vectors up to this size, keys and values are fetched side by side, and otherwise in
+    // turn. The first is faster on Zen 3, and the second on Zen 4.
+    SIDE_BY_SIDE_VECTOR_BYTES = 32,
     // Keys and values of a tile up to this size are all fetched during the tile before. Beyond it,
     // two tiles would not fit in the L2 cache, and they are read and fetched in stages.
     WHOLE_TILE_BYTES = 192 << 10,

@@ -52,10 +52,11 @@ def test_one_large_feature(precision, where, factor, D):
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v"])
-@pytest.mark.parametrize("factor", [3, 7, 30, 1000])
-def test_a_few_large_tokens(precision, name, factor):
+@pytest.mark.parametrize("factor", [3, 5, 6, 7, 8, 30, 1000])
+@pytest.mark.parametrize("every", [20, 50])
+def test_a_few_large_tokens(precision, name, factor, every):
     arrays = dict(zip("qkv", long_inputs(D=64), strict=True))
-    arrays[name][..., 3::50, :] *= factor
+    arrays[name][..., 3::every, :] *= factor
     check(*arrays.values(), precision, rounds=False)
 
 

@@ -58,8 +58,12 @@ def _bound(
     for bind, arrays in ((binding.bind_input, sources), (binding.bind_output, results)):
         for name, x in arrays.items():
             bind(name, "cpu", 0, x.dtype.type, x.shape, x.ctypes.data)
-    # The binding holds bare addresses: this closure keeps their arrays alive.
-    return Form(lambda: session.run_with_iobinding(binding), lambda _: (inputs, outputs)[1][0])
+
+    # The binding holds bare addresses, so the call itself must keep their arrays alive.
+    def call(arrays: object = (inputs, outputs)) -> None:
+        session.run_with_iobinding(binding)
+
+    return Form(call, lambda _: outputs[0])
 
 
 def _tokens_first(x: Array) -> Array:
