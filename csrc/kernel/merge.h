@@ -62,8 +62,11 @@ INLINE void merge_rows_as(fa_type type, const fa_merge_problem *p, const real *s
     int64_t columns = p->columns;
     for (int r = 0; r < count; r++) {
         int64_t column = 0;
-        for (; column + MERGED_VECTORS * LANES <= dense_columns; column += MERGED_VECTORS * LANES)
-            merge_vectors(type, MERGED_VECTORS, parts, p, shares + r, first + r, column);
+        UNROLLED(halvings, 3) {
+            const int vectors = MERGED_VECTORS >> halvings;
+            for (; column + vectors * LANES <= dense_columns; column += vectors * LANES)
+                merge_vectors(type, vectors, parts, p, shares + r, first + r, column);
+        }
         for (; column < columns; column += LANES)
             merge_vectors(type, 1, parts, p, shares + r, first + r, column);
     }
