@@ -253,8 +253,6 @@ INLINE void pack_turned_as(fa_type type, packed to, matrix from, int rows) {
                                               from.column, from.columns - c));
 }
 
-enum { MOST_DEALT_ROWS = 4 };
-
 // Lane i is lane order[i] of a and b in a row. Clang finds the instruction for a constant order.
 INLINE vec shuffled(vec a, vec b, bits order) {
 #ifdef __clang__
@@ -282,15 +280,22 @@ INLINE void deal(int rows, real *to, ptrdiff_t stride, const char *from) {
     }
 }
 
+INLINE void deal_all(int rows, packed to, matrix from) {
+    for (int c = 0; c < from.columns; c += LANES)
+        deal(rows, packed_at(to, 0, c), to.row, from.data + c * from.column);
+}
+
 OUTLINE void pack_turned(packed to, const matrix *from, int rows) {
-    bool is_stretch = from->type == REAL_TYPE && from->column == rows * from->row;
-    UNROLLED(i, MOST_DEALT_ROWS - 1) {
-        if (rows != i + 2 || !is_stretch || from->columns % LANES) continue;
-        for (int c = 0; c < from->columns; c += LANES)
-            deal(i + 2, packed_at(to, 0, c), to.row, from->data + c * from->column);
-        return;
-    }
-    WITH_TYPE(from->type, pack_turned_as, to, *from, rows);
+    bool deals =
+        from->type == REAL_TYPE && from->column == rows * from->row && from->columns % LANES == 0;
+    if (deals && rows == 2)
+        deal_all(2, to, *from);
+    else if (deals && rows == 3)
+        deal_all(3, to, *from);
+    else if (deals && rows == 4)
+        deal_all(4, to, *from);
+    else
+        WITH_TYPE(from->type, pack_turned_as, to, *from, rows);
 }
 
 // Without `offsets`, rows are evenly spaced.
