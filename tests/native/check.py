@@ -105,7 +105,11 @@ CHECKS: dict[str, tuple[Callable[[Commands], None], list[Build]]] = {
             )
         ],
     ),
-    "macos": (natively, [Build((*ZIG, "-target", "aarch64-macos"), RELEASE + PLAIN_LOOPS, {})]),
+    # Zig 0.17's linker for macOS crashes at any other level of optimisation.
+    "macos": (
+        natively,
+        [Build((*ZIG, "-target", "aarch64-macos"), RELEASE + PLAIN_LOOPS, {}, ("-O0",))],
+    ),
 }
 
 
