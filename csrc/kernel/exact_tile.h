@@ -50,6 +50,7 @@ INLINE product exact_scores(const workspace *w, int panel, const tile *t, const 
     p.vectors = padded(t->row_count) / LANES;
     p.depth = (int)w->problem->features;
     p.column = 0;
+    p.scaling.of_values = false;
     return p;
 }
 
@@ -89,6 +90,7 @@ static void absorb_scores(workspace *w, state s, int panel, const tile *t, const
     p.add = w->started[panel];
     p.decay = decay;
     p.column = 0;
+    p.scaling.of_values = true;
     int skipped = (int)(t->first_key - o->first);
     set_blocks(&p, o->values, scales_after(w) ? skipped / 2 : skipped, w->out_stride);
     p.b_step = o->values.row * (ptrdiff_t)sizeof(real);

@@ -22,7 +22,7 @@ static void multiply_integer_scores(const product *given, wish_list *wishes) {
     p.b_block = SCORE_FORM.vectors * sizeof(vec);
     p.decay = NULL;
     p.add = false;
-    p.scaling.of_values = false;
+    p.scaling.of_values = false;  // as given, but a constant here
     int run = run_length(grouped(p.depth)) / NUMBERS;
     for (int left = grouped(p.depth) / NUMBERS; left > 0; left -= run) {
         p.depth = (int)fa_min(run, left);
@@ -39,7 +39,7 @@ static void multiply_integer_values(const product *given, wish_list *wishes) {
     FA_ASSERT(given->depth == BLOCK_KEYS);
     product p = *given;
     p.depth = BLOCK_KEYS / NUMBERS;
-    p.scaling.of_values = true;
+    p.scaling.of_values = true;  // likewise
     p.a_row = 1;
     p.a_step = PANEL_ROWS;
     p.b_step = BLOCK_COLUMNS * sizeof(real);

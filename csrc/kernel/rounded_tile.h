@@ -199,11 +199,6 @@ static void score_block(workspace *w, int panel, const tile *t, const tokens *o,
     }
 }
 
-INLINE bool has_score_options(const tile *t) {
-    const fa_problem *p = t->sequence->problem;
-    return t->biased || p->softcap || p->slopes.data;
-}
-
 // `bias` may be NULL, and has no holes.
 INLINE void scale_raw_scores(block_scores *b, const real *bias) {
     for (int lane = 0; lane < b->rows; lane += LANES) {
@@ -225,8 +220,7 @@ INLINE void scale_raw_scores(block_scores *b, const real *bias) {
 // Turns raw scores into final ones, for the options and for exact weights. A bias that is the only
 // option is added on the way.
 OUTLINE void finish_scores(const tile *t, block_scores *b) {
-    const fa_problem *p = t->sequence->problem;
-    if (t->biased && t->bias && !p->softcap && !p->slopes.data) {
+    if (t->biased && t->bias && !has_score_options(t->sequence->problem)) {
         scale_raw_scores(b, t->bias);
         return;
     }
@@ -296,6 +290,7 @@ static void absorb_weights(workspace *w, state s, int panel, const block_scores 
     p.rows = b->rows;
     p.depth = BLOCK_KEYS;
     p.column = 0;
+    p.scaling.of_values = true;
     p.scaling.starts = values->starts;
     p.scaling.row_starts = b->weight_starts;
     p.scaling.steps = values->steps;
@@ -321,7 +316,7 @@ static void absorb_block(workspace *w, state s, int panel, const tile *t, const 
         values = packed_once(&w->products.values[block_number(t->first_key)], products->pack_values,
                              from_key(o->values, t->first_key - o->first), BLOCK_KEYS,
                              p->value_features);
-    if (!values || has_score_options(t)) finish_scores(t, &b);
+    if (!values || t->biased || has_score_options(p)) finish_scores(t, &b);
     if (!values) {
         absorb_scores(w, s, panel, t, o);
         return;

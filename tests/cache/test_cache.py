@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from children import posix_only
 from oracle import Dense
 from support import (
     BF16,
@@ -352,6 +353,7 @@ def test_an_interruption_at_any_line_changes_nothing(change):
     assert line > 0
 
 
+@posix_only
 def test_a_signal_during_a_long_append_changes_nothing():
     cache, x = filled(), np.broadcast_to(np.float16(1), (2, 2, 2**24, 4))
     before = signal.signal(signal.SIGPROF, signal.default_int_handler)

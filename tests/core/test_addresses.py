@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import mmap
+import os
 
 import numpy as np
 import pytest
@@ -27,13 +28,20 @@ import fastattn
 ARRAYS = ["mask", "key_mask", "bias", "q_offset", "kv_lengths", "alibi_slopes", "sinks"]
 
 
+def make_unreadable(address, size):
+    if os.name == "nt":
+        no_access, before = 1, ctypes.byref(ctypes.c_ulong())
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, before)
+    else:
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
+
+
 def fenced(x, side, beyond=0):
     """Copy `x` so that it begins or ends at `beyond` bytes, or more, of unreadable pages."""
     inner, fence = (-(-max(n, 1) // mmap.PAGESIZE) * mmap.PAGESIZE for n in (x.nbytes, beyond))
     memory = np.frombuffer(mmap.mmap(-1, fence + inner + fence), np.uint8)
     for start in (0, fence + inner):
-        address = ctypes.c_void_p(memory.ctypes.data + start)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(fence), 0) == 0
+        make_unreadable(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(fence))
     copy = np.ndarray(x.shape, x.dtype, memory, fence + (inner - x.nbytes) * (side == "end"))
     copy[...] = x
     return copy
