@@ -104,6 +104,9 @@ INLINE void hide_outside(tile t, int64_t first, int64_t end) {
     }
 }
 
+// Whether adjust_scores does more than scale, add a bias and hide keys.
+INLINE bool has_score_options(const fa_problem *p) { return p->softcap || p->slopes.data; }
+
 INLINE void adjust_scores_as(bool rows_across, tile t) {
     const fa_problem *p = t.sequence->problem;
     t.rows_across = rows_across;

@@ -185,14 +185,17 @@ def test_a_signal_handler_may_return_and_may_call_attention():
 @isolated
 def test_exit_while_daemon_threads_are_inside_calls():
     """That the main thread gets to its end also shows that the calls release the GIL."""
+    arrays = shared_problems()[0]  # here, because a daemon must not die holding the import lock
+    held = threading.Lock()
+    held.acquire()
 
     def keep_calling():
         while True:
-            fastattn.attention(*shared_problems()[0], threads=2)
+            fastattn.attention(*arrays, threads=2)
 
     class SlowExit:
-        def __del__(self, sleep=time.sleep):
-            sleep(0.2)
+        def __del__(self):
+            held.acquire(timeout=0.2)  # on Windows, time.sleep no longer works by then
 
     for call in (endless("many", 2), endless("backward", 2), keep_calling):
         start_daemon(call)
