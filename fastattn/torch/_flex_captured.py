@@ -10,8 +10,17 @@ import contextlib
 import functools
 import inspect
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +34,38 @@ from torch.utils._pytree import tree_leaves
 _MOST_COPIED_BYTES = 4 << 20
 _LIBRARIES = ("torch", "numpy", "math", "builtins")  # whose globals and classes are not searched
 _CALLS = {"__call__", "forward"}  # which no caller names, and which count only if they ran
+_LOOKUPS = {"__getitem__", "__getattr__", "__contains__"}  # which no caller names either
 _NUMBERS = (bool, int, float, str)
 _ABSENT = object()
+
+
+class _Members:
+    """The attributes that an object keeps in `__slots__`, as if they were its `__dict__`."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+        self._members = {
+            name: member
+            for kind in reversed(type(owner).__mro__)
+            if "__slots__" in vars(kind)
+            for name, member in vars(kind).items()
+            if isinstance(member, MemberDescriptorType)
+        }
+
+    def keys(self) -> set[str]:
+        return set(self._members)
+
+    def get(self, name: str, default: object = None) -> object:
+        try:
+            return self._members[name].__get__(self._owner)
+        except AttributeError:
+            return default
+
+    def __setitem__(self, name: str, value: object) -> None:
+        self._members[name].__set__(self._owner, value)
+
+    def __delitem__(self, name: str) -> None:
+        self._members[name].__delete__(self._owner)
 
 
 class _Slot(NamedTuple):
@@ -57,8 +96,12 @@ class _Slot(NamedTuple):
                 del holder.cell_contents
             else:
                 holder.cell_contents = values[0]
-        elif isinstance(holder, list):
-            holder[:] = values
+        elif isinstance(holder, list | deque):
+            holder.clear()
+            holder.extend(values)
+        elif isinstance(holder, set):
+            holder.clear()
+            holder.update(values)
         elif isinstance(holder, MappingProxyType):
             raise RuntimeError(f"the class attribute {self.name} changed before the backward pass")
         elif self.name is None:
@@ -156,7 +199,7 @@ class Captured:
         tensors, self._code = _record(probe)
         self._slots: dict[tuple[int, str | None], tuple[_Slot, tuple[Any, ...]]] = {}
         self._arrays = [Contents(x) for x in tensors]
-        self._names: set[str] = set()
+        self._names = set(_LOOKUPS)
         self._namespaces: list[Any] = []
         seen: dict[int, object] = {}
         waiting = [function]
@@ -171,7 +214,7 @@ class Captured:
                 for name in space.keys() & self._names:
                     waiting += self._watch(space, name)
                 for name in space.keys() & _CALLS:
-                    if getattr(space[name], "__code__", None) in self._code:
+                    if getattr(space.get(name), "__code__", None) in self._code:
                         waiting += self._watch(space, name)
 
     def _watch(self, holder: Any, name: str | None = None) -> tuple[Any, ...]:
@@ -186,7 +229,7 @@ class Captured:
             return
         if isinstance(x, np.ndarray):
             self._arrays.append(Contents(x))
-        elif isinstance(x, list | dict | CellType):
+        elif isinstance(x, list | deque | set | dict | CellType):
             yield from self._watch(x)
         elif isinstance(x, tuple | frozenset):
             yield from x
@@ -211,6 +254,10 @@ class Captured:
             yield type(x)
             if isinstance(x, torch.nn.Module):
                 self._namespaces += [x._parameters, x._buffers, x._modules]
+                if hasattr(x, "__getitem__"):  # as in a ModuleList, whose items no code names
+                    yield x._parameters, x._modules
+            if hasattr(type(x), "__slots__"):
+                self._namespaces.append(_Members(x))
             if isinstance(getattr(x, "__dict__", None), dict):
                 self._namespaces.append(vars(x))
 

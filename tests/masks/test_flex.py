@@ -1,6 +1,8 @@
 """`flex_attention` and `create_block_mask`, against the definition and against PyTorch's."""
 
+import collections
 import copy
+import dataclasses
 import functools
 import inspect
 import pickle
@@ -167,6 +169,34 @@ def test_a_block_mask_is_converted_again_only_after_a_change(change, inference):
         assert not window.calls
         CHANGES[change](window, mask)
         assert_close(flex(*leaves, block_mask=mask), definition(*leaves, pairs(mask.mask_mod)))
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    width: object = None
+
+
+@pytest.mark.parametrize(
+    ("holder", "reach"),
+    [
+        (Slotted(), lambda x: x),
+        (collections.deque([Slotted()]), lambda x: x[-1]),
+        (collections.UserDict(a=types.SimpleNamespace()), lambda x: x["a"]),
+        (torch.nn.ModuleList([torch.nn.Module()]), lambda x: x[0]),
+    ],
+)
+def test_a_change_shows_wherever_the_value_is_kept(holder, reach):
+    def rule(b, h, i, j):
+        return (i - j).abs() < reach(holder).width
+
+    leaves = inputs()
+    reach(holder).width = 10
+    mask = create_block_mask(rule, None, None, L, S)
+    got = flex(*leaves, lambda score, *_: score / reach(holder).width, mask)
+    want = definition(*leaves, pairs(rule), lambda score: score / 10)
+    reach(holder).width = 30
+    assert_agree(got, want, leaves)
+    assert_close(flex(*leaves, block_mask=mask), definition(*leaves, pairs(rule)))
 
 
 def test_what_a_rule_does_not_read_may_change():
