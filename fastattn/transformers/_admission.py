@@ -25,6 +25,37 @@ def guard_models() -> None:
     wrap(PreTrainedModel, "get_correct_attn_implementation", _choose)
     wrap(PreTrainedModel, "set_attn_implementation", _switch)
     wrap(PreTrainedModel, "post_init", _finish)
+    wrap(PreTrainedModel, "__getstate__", _save)
+    wrap(PreTrainedModel, "__setstate__", _load)
+
+
+class _Registration:
+    """Calls `register` in the process that unpickles it.
+
+    Transformers makes no mask for a name that it does not know, so MPNet would attend to padding.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from ._register import register  # which imports this file
+
+        return register, ()
+
+    def __deepcopy__(self, memo: object) -> _Registration:
+        return self
+
+
+def _save(original: Callable[..., Any], model: PreTrainedModel) -> Any:
+    state = original(model)
+    is_ours = getattr(state.get("config"), "_attn_implementation", None) in PRECISIONS
+    return state | {"_fastattn": _Registration()} if is_ours else state
+
+
+def _load(original: Callable[..., None], model: PreTrainedModel, state: Any) -> None:
+    original(model, state)
+    if "_fastattn" in state:
+        del model._fastattn
+        for judge in _judges(model):
+            adapt(judge, model)
 
 
 def _choose(original: Callable[..., str], model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:

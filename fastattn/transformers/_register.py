@@ -67,3 +67,6 @@ def register() -> None:
         AttentionInterface.register(
             name, functools.partial(attention, fastattn_precision=precision)
         )
+
+
+register.__module__ = "fastattn.transformers"  # Pickled models name it.

@@ -5,6 +5,7 @@ import pickle
 from unittest import mock
 
 import pytest
+from children import python
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -233,3 +234,22 @@ def test_t5_continues_a_long_target():
     cache = ours(**TEXT, decoder_input_ids=IDS[:, :20])[CACHE]
     got = ours(**TEXT, decoder_input_ids=IDS[:, 20:], **{CACHE: cache})[0]
     close(got, eager(**TEXT, decoder_input_ids=IDS)[0][:, 20:])
+
+
+def test_a_pickled_model_reaches_us_in_a_process_that_never_registered(tmp_path):
+    cases = [
+        (build(name, "fastattn"), MODELS[name][1], build(name, "eager")(**MODELS[name][1])[0])
+        for name in ("MPNetModel", "SamVisionModel")
+    ]
+    torch.save(cases, tmp_path / "models.pt")
+    program = f"""
+import torch
+from unittest import mock
+from fastattn import _core
+for model, inputs, want in torch.load({str(tmp_path / "models.pt")!r}, weights_only=False):
+    with mock.patch.object(_core, "forward", wraps=_core.forward) as forward:
+        torch.testing.assert_close(model(**inputs)[0], want, rtol=1e-4, atol=1e-4)
+    assert forward.called
+"""
+    child = python("-c", program)
+    assert child.returncode == 0, child.stderr
