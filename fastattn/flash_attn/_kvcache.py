@@ -133,7 +133,8 @@ def flash_attn_with_kvcache(
             k = rotate(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
         if k is not None and v is not None:
             where = places(table, np.arange(batch)[:, None], positions, k_cache.shape[1])
-            k_cache[where], v_cache[where] = k, v
+            with torch.inference_mode():  # in which the cache may have been made
+                k_cache[where], v_cache[where] = k, v
         if room and (block_table is not None or cache_batch_idx is not None):
             result = attend_to_pages(q, k_cache, v_cache, table, ends, options)
         else:

@@ -140,3 +140,12 @@ def test_a_refused_call_writes_nothing(wrong):
     with pytest.raises((TypeError, ValueError), match=rf"\b{next(iter(wrong))}\b"):
         flash_attn_with_kvcache(k_cache=keys, v_cache=values, **given)
     assert not cache.any()
+
+
+def test_a_cache_that_was_made_in_inference_mode():
+    q, k, v = normal(3, 1, 2, 1, 8)
+    with torch.inference_mode():
+        keys, values = torch.zeros(2, 1, 4, 1, 8, dtype=q.dtype)
+    got = flash_attn_with_kvcache(q, keys, values, k, v, cache_seqlens=0)
+    assert_close(got, flash_attn_with_kvcache(q, k, v))
+    assert torch.equal(keys[:, :2], k)
