@@ -110,9 +110,14 @@ def attention(
 
 def as_array(name: str, x: Any) -> Array:
     try:
-        return jnp.asarray(x)
+        array = jnp.asarray(x)
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be an array of numbers: {error}") from None
+    # Without its 64-bit mode, JAX drops the high bits of NumPy's integers.
+    is_integer = isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu"
+    if is_integer and (x.astype(array.dtype) != x).any():
+        raise ValueError(f"{name} holds a number that does not fit in {array.dtype}")
+    return array
 
 
 def _as_floats(name: str, x: Any) -> Array:

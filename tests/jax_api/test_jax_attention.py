@@ -227,3 +227,10 @@ def test_jax_is_optional():
     assert run("import sys, fastattn; print('jax' in sys.modules)") == "False"
     done = python("-c", "import sys; sys.modules['jax'] = None; import fastattn.jax")
     assert "install fastattn[jax]" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["q_offset", "kv_lengths"])
+def test_an_integer_that_jax_would_cut_short_is_refused(name):
+    x = np.ones((4, 2), np.float32)
+    with pytest.raises(ValueError, match=name):
+        attention(x, x, x, causal=True, **{name: np.int64(2**32 + 1)})
