@@ -113,7 +113,7 @@ static fa_page_list list_after(const fa_cache_format *f, const growth *g) {
 static fa_page_move move_for(const fa_tokens *tokens, const growth *g, const fa_page_list *list,
                              int64_t number) {
     int64_t first = number * FA_PAGE_TOKENS;
-    fa_page_move move = {.target_coded = number < list->coded_end};
+    fa_page_move move = {.target_coded = number < list->coded_end, .is_first = number == 0};
     move.kept = (int)fa_clamp(g->start - first, 0, FA_PAGE_TOKENS);
     move.added = (int)fa_min(g->end - first, FA_PAGE_TOKENS) - move.kept;
     if (move.kept) {

@@ -12,6 +12,7 @@ typedef struct {
     const char *source;
     char *target;  // it is `source` where tokens are added in place
     bool source_coded, target_coded;
+    bool is_first;  // of its sequence
     int kept, added;
     char *k, *v;  // head 0 of the first token that is added or read
 } fa_page_move;

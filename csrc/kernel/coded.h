@@ -164,7 +164,15 @@ INLINE vec line_error(line_scale s, const float *line, int columns) {
     return square_root((squares[0] + squares[1]) * splat(1 / (float)columns)) * s.step;
 }
 
-OUTLINE line_scale best_scale(fa_coding coding, const fa_coded_matrix *m, const float *line) {
+// The untrimmed scale, moved by up to half a step so that a code stands for x.
+INLINE line_scale scale_through(fa_coding coding, vec low, vec high, float x) {
+    line_scale s = trimmed_scales(coding, FA_FLOAT32, low, high, 0);
+    vec centre = fmadd(coding_error(s, x), s.step, s.centre);
+    return (line_scale){splat(centre[0]), splat(s.step[0]), splat(s.inverse_step[0])};
+}
+
+OUTLINE line_scale best_scale(fa_coding coding, const fa_coded_matrix *m, const float *line,
+                              bool keeps_first) {
     vec low = read_line(line, 0, m->columns);
     vec high = low;
     for (int c = LANES; c < m->columns; c += LANES) {
@@ -174,6 +182,7 @@ OUTLINE line_scale best_scale(fa_coding coding, const fa_coded_matrix *m, const 
     }
     low = -max_lanes(-low);
     high = max_lanes(high);
+    if (keeps_first) return scale_through(coding, low, high, line[0]);
 
     line_scale tried[TRIED_SCALES / LANES];
     float errors[TRIED_SCALES];
@@ -197,7 +206,8 @@ INLINE void write_scale(fa_type type, char *to, int line, vec x) {
         memcpy(to + 2 * line, &half, sizeof half);
 }
 
-INLINE void encode_as(fa_coding coding, char *head, fa_coded_matrix m, const float *from) {
+INLINE void encode_as(fa_coding coding, char *head, fa_coded_matrix m, const float *from,
+                      bool keeps_first) {
     enum { MOST_DEPTH = 8 };
     const int depth = fa_word_depth(coding);
     char *to = head + m.words;
@@ -207,7 +217,7 @@ INLINE void encode_as(fa_coding coding, char *head, fa_coded_matrix m, const flo
         int lines = (int)fa_min(depth, m.lines - first);
         line_scale scales[MOST_DEPTH] = {0};
         for (int i = 0; i < lines; i++) {
-            scales[i] = best_scale(coding, &m, from + (ptrdiff_t)i * m.columns);
+            scales[i] = best_scale(coding, &m, from + (ptrdiff_t)i * m.columns, keeps_first);
             write_scale(m.centre_type, head + m.centres, first + i, scales[i].centre);
             write_scale(FA_BFLOAT16, head + m.steps, first + i, scales[i].step);
         }
@@ -217,6 +227,7 @@ INLINE void encode_as(fa_coding coding, char *head, fa_coded_matrix m, const flo
                 if (i >= lines) continue;
                 vec x = read_line(from + (ptrdiff_t)i * m.columns, c, m.columns);
                 x = fmadd(x - scales[i].centre, scales[i].inverse_step, splat(middle_code(coding)));
+                x = minimum(maximum(x, splat(0)), splat(2 * middle_code(coding)));
                 codes |= (words)round_to_integers(x) << fa_code_shift(coding, i);
             }
             write_vector(FA_FLOAT32, to + 4 * c, 4, m.columns - c, (vec)codes);
@@ -226,12 +237,15 @@ INLINE void encode_as(fa_coding coding, char *head, fa_coded_matrix m, const flo
     }
 }
 
-// Every number must be smaller than FA_CODED_LIMIT.
-static void encode_matrix(fa_coding coding, char *head, fa_coded_matrix m, const float *from) {
+// Every number must be smaller than FA_CODED_LIMIT. With `keeps_first`, the first column is not
+// rounded.
+static void encode_matrix(fa_coding coding, char *head, fa_coded_matrix m, const float *from,
+                          bool keeps_first) {
+    FA_ASSERT(!keeps_first || m.centre_type == FA_FLOAT32);
     if (coding == FA_CODED_INT8)
-        encode_as(FA_CODED_INT8, head, m, from);
+        encode_as(FA_CODED_INT8, head, m, from, keeps_first);
     else
-        encode_as(FA_CODED_INT4, head, m, from);
+        encode_as(FA_CODED_INT4, head, m, from, keeps_first);
 }
 #endif
 

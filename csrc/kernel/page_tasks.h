@@ -66,7 +66,11 @@ static void decode_head(const fa_cache_format *f, char *to, const char *from, ch
     (void)spare;
     FA_ASSERT(false);
 }
-#define encode_head decode_head
+static void encode_head(const fa_cache_format *f, char *to, const char *from, char *spare,
+                        bool is_first) {
+    (void)is_first;
+    decode_head(f, to, from, spare);
+}
 #else
 // to[column][row] = from[row][column], where both are dense.
 static void turn(float *to, const float *from, int rows, int columns) {
@@ -91,11 +95,15 @@ static void decode_head(const fa_cache_format *f, char *to, const char *from, ch
                   fa_coded_values(f->coding, f->features, f->value_features));
 }
 
-static void encode_head(const fa_cache_format *f, char *to, const char *from, char *spare) {
+// Models put much of their weight on a sequence's first key, so an error in its score scales the
+// whole result. That key is therefore kept.
+static void encode_head(const fa_cache_format *f, char *to, const char *from, char *spare,
+                        bool is_first) {
     turn((float *)spare, (const float *)from, FA_PAGE_TOKENS, f->features);
-    encode_matrix(f->coding, to, fa_coded_keys(f->coding, f->features), (const float *)spare);
+    encode_matrix(f->coding, to, fa_coded_keys(f->coding, f->features), (const float *)spare,
+                  is_first);
     encode_matrix(f->coding, to, fa_coded_values(f->coding, f->features, f->value_features),
-                  (const float *)(from + fa_values_offset(f)));
+                  (const float *)(from + fa_values_offset(f)), false);
 }
 #endif
 
@@ -145,7 +153,7 @@ static bool write_head(fa_page_moves *all, const fa_page_move *move, int64_t hea
             copy_kept(f, plain, source, move->kept);
     }
     if (move->added && !add_tokens(all, move, head, plain)) return false;
-    if (move->target_coded) encode_head(f, target, plain, spare_in(f, scratch));
+    if (move->target_coded) encode_head(f, target, plain, spare_in(f, scratch), move->is_first);
     return true;
 }
 

@@ -65,6 +65,16 @@ def test_a_stored_number_is_within_half_a_step(dtype, D, Dv, target):
 
 
 @both
+@pytest.mark.parametrize("constant", [0, 1e3, 1e7])
+def test_the_first_key_is_kept(dtype, constant, target):
+    k = normal(2, 2, 3 * PAGE, 40) + F32.type(constant)
+    keys, _ = holding(k, k, dtype).read()
+    rounding = 2e-7 * (constant + 10)
+    np.testing.assert_allclose(keys[:, :, 0], k[:, :, 0], rtol=0, atol=rounding)
+    assert np.abs(keys - k).max() <= 0.505 * np.ptp(k, axis=2).max() / TOP_CODE[dtype] + rounding
+
+
+@both
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 7, 16, 50])
 @pytest.mark.parametrize(("D", "Dv"), [(1, 1), (7, 21), (64, 40), (300, 136)])
 def test_the_products_agree_with_what_is_stored(dtype, rows, D, Dv):
