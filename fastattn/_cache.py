@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -215,6 +216,17 @@ def cache_attend(cache: KVCache, q: object, options: dict[str, Any]) -> None:
 def cache_weights(cache: KVCache, q: Input, **options: Any) -> Result:
     """Return the weights of the same call to `attend`."""
     return cache._contents.weights(q, {"causal": True, **options})
+
+
+@contextlib.contextmanager
+def undone_on_error(cache: KVCache) -> Iterator[None]:
+    """Put the cache back if a block fails. `truncate` would leave pages rounded or freed."""
+    contents = cache._contents
+    try:
+        yield
+    except BaseException:
+        cache._contents = contents
+        raise
 
 
 class _Contents(NamedTuple):

@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._biases import BiasInput
+from .._cache import undone_on_error
 from .._mask import Mask
 from .._types import Precision
 from ._block import Block
 from ._inputs import Floats, batch_shape, flag, given_options, real_array, sequences
 from ._multi_head import opened_projections
-from ._projections import Projections, read_projections, undone_on_error
+from ._projections import Projections, read_projections
 from ._state import DecoderState, Memory, Owner, opened_by
 from ._weights import Weights
 

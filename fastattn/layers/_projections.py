@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from .. import KVCache, attention, attention_weights
-from .._cache import cache_weights
+from .._cache import cache_weights, undone_on_error
 from ._inputs import Floats, integer
 from ._linear import Linear, side_by_side
 from ._weights import Weights
@@ -139,18 +137,6 @@ def projections_from_0_1(stored: dict[str, Any]) -> Projections:
 
 def _keys_and_values(kv: Linear, key_outputs: int) -> tuple[Linear, Linear]:
     return kv.columns(slice(key_outputs)), kv.columns(slice(key_outputs, None))
-
-
-@contextmanager
-def undone_on_error(cache: KVCache) -> Iterator[None]:
-    """Drop the tokens that a block appended if it fails, so that a retry does not repeat them."""
-    lengths = cache.lengths
-    try:
-        yield
-    except BaseException:
-        if not np.array_equal(cache.lengths, lengths):
-            cache.truncate(lengths)
-        raise
 
 
 def _split_heads(x: Floats, heads: int) -> Floats:

@@ -152,6 +152,18 @@ def test_truncate_forgets_a_draft(lengths):
         assert_close(got[b], layer(np.concatenate([X[b, :n], new[b]]), MEMORY[b])[n:])
 
 
+@pytest.mark.parametrize("settings", [{"dtype": "int4"}, {"sliding_window": 8}], ids=str)
+def test_a_failed_call_neither_rounds_nor_frees_what_a_cache_holds(settings):
+    layer, x = grouped()[0], floats(1, 100, E)
+    cache = KVCache(1, 2, D, value_dim=DV, **settings)
+    layer(x, cache=cache)
+    before = cache.read()
+    with pytest.raises(ValueError, match="softcap"):
+        layer(x, cache=cache, softcap=-1)
+    np.testing.assert_equal(cache.read(), before)
+    assert cache.attend(floats(1, H, 100, D)).any()  # needs no q_offset, as it would after truncate
+
+
 def test_a_failed_step_or_reorder_changes_nothing():
     layer = decoder()
     state = layer.start(MEMORY)
