@@ -151,7 +151,7 @@ def as_number(name: str, x: Any) -> float:
     """Accept a real number of any library, or an array of no axes that holds one."""
     if getattr(x, "requires_grad", False):
         raise TypeError(f"{name} gets no gradient, so it must be a plain number")
-    number = x.item() if getattr(x, "shape", None) == () else x
+    number = x.item() if getattr(x, "shape", None) == () and hasattr(x, "item") else x
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         raise TypeError(f"{name} must be a real number, not {describe(x)}")
     try:

@@ -170,7 +170,7 @@ def _as_picture(image: Any) -> NDArray[np.float64]:
 def _labels(name: str, labels: Iterable[object] | None, count: int) -> list[str]:
     if labels is None:
         return []
-    if isinstance(labels, str) or not isinstance(labels, Iterable):
+    if isinstance(labels, str) or not np.iterable(labels):
         raise TypeError(f"{name} must be a sequence of labels, not {labels!r}")
     texts = ["".join(map(_visible, str(_plain(label)))) for label in labels]
     if len(texts) != count:

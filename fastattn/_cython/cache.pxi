@@ -189,6 +189,10 @@ cdef class Contents:
         if form == PACKED:
             if lengths is None:
                 raise ValueError("lengths is required with layout='packed': pass each sequence's number of tokens")
+            if keys.ndim != 3:
+                raise ValueError(
+                    f"k has shape {keys.shape}, but must be (lengths.sum(), kv_heads, features) with layout='packed'"
+                )
             _arrays.check_range("lengths", counts.owner, keys.size(3))
             total = sum(counts.owner.tolist())
         cdef int64_t n = self.count_tokens("k", keys, f.features, form, total)

@@ -267,6 +267,7 @@ X = np.ones((5, 2, 8), F32)
         ("q", lambda cache: cache.attend(X[None], layout="packed")),
         ("mask", lambda cache: cache.attend(X, layout="packed", mask=np.ones(3, bool))),
         ("bias", lambda cache: cache.attend(X, layout="packed", bias=np.ones(3))),
+        ("k", lambda cache: cache.append(X[None, :1], X[None, :1], [2, 3], layout="packed")),
         ("truncate", lambda cache: cache.truncate([2, 3]) or cache.attend(X, layout="packed")),
     ],
 )

@@ -44,7 +44,7 @@ def overlapping(shape):
 BAD_OPTIONS = {
     "causal": ["no", np.ones((3, 10), bool), 0.5],
     "return_lse": ["no", np.ones(2, bool)],
-    "scale": [np.nan, np.inf, -np.inf, 10**400, *NOT_NUMBERS],
+    "scale": [np.nan, np.inf, -np.inf, 10**400, np.dtype("f4"), *NOT_NUMBERS],
     "softcap": [0, -1.0, np.nan, np.inf, *NOT_NUMBERS],
     "dropout": [-0.1, 1, 1.5, np.nan, *NOT_NUMBERS],
     "seed": [-1, 2**64, 0.5, "1", np.random.default_rng(0)],

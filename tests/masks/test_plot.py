@@ -178,6 +178,7 @@ def test_a_mask_too_large_for_any_array_is_drawn():
         ({"weights": [["a"]]}, TypeError, "weights must hold real numbers"),
         ({"queries": ["a"]}, ValueError, "queries has 1 labels, but weights needs 2"),
         ({"keys": "abc"}, TypeError, "keys must be a sequence"),
+        ({"keys": np.array(3)}, TypeError, "keys must be a sequence"),
         ({"head_titles": []}, ValueError, "head_titles has 0"),
         ({"image": np.ones((3, 8, 8))}, ValueError, "image has shape"),
         ({"image": np.ones((8, 8)), "keys": [1, 2, 3]}, ValueError, "None with an image"),
