@@ -19,6 +19,12 @@ def pytest_addoption(parser):
     parser.addoption("--one-in", type=int, default=1, metavar="N", help=about)
 
 
+def pytest_configure(config):
+    if (one_in := config.getoption("one_in")) > 1:
+        settings.register_profile("few", settings(), max_examples=max(5, 100 // one_in))
+        settings.load_profile("few")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """The cases are picked by a hash of their names, so the choice follows no parameter."""
