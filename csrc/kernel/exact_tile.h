@@ -3,6 +3,7 @@
 #define FASTATTN_KERNEL_EXACT_TILE_H
 
 #include "state.h"
+#include "strips.h"
 
 // The keys and values that all panels share, from key `first` on.
 typedef struct {
@@ -109,14 +110,22 @@ static state trimmed_state(workspace *w, state s, int panel, const tile *t) {
     return (state){s.max + row, s.sum + row, s.out + row * w->out_stride};
 }
 
-// `s` is the panel's state.
-static void absorb_tile(workspace *w, state s, int panel, const tile *t, const tokens *o) {
+static void absorb_at_once(workspace *w, state s, int panel, const tile *t, const tokens *o) {
     if (t->rows_above || t->rows_below) s = trimmed_state(w, s, panel, t);
     product scores = exact_scores(w, panel, t, o);
     w->products.exact->multiply_scores(&scores, &w->wishes);
     if (scales_after(w)) multiply_tile(*t, t->scores, early_scale(w->problem));
     adjust_scores(t);
     absorb_scores(w, s, panel, t, o);
+}
+
+// `s` is the panel's state.
+static void absorb_tile(workspace *w, state s, int panel, const tile *t, const tokens *o) {
+    tile strips[SCORE_VECTORS];
+    int count = cut_strips(strips, t);
+    if (!count) absorb_at_once(w, s, panel, t, o);
+    for (int i = 0; i < count; i++)
+        if (strips[i].keys) absorb_at_once(w, s, panel, &strips[i], o);
 }
 
 #endif

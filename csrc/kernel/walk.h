@@ -25,8 +25,8 @@ typedef struct {
     int row_count, panel_rows;
 } walk;
 
-// Faint keys are cut off in steps that leave the order of every sum as it is.
-enum { FAINT_STEP = 2 * CHAINS };
+// Keys are cut off a tile in steps that leave the order of every sum as it is.
+enum { CUT_STEP = 2 * CHAINS };
 
 // The first key from `key` on that a panel may need, or INT64_MAX. Any key before `soon` will do.
 static int64_t next_needed(fa_band *band, const fa_row *rows, int count, int64_t key,
@@ -104,8 +104,8 @@ INLINE bool drop_faint_keys(tile *t) {
     int64_t end = t->band->weighty_end - t->first_key;
     if (before >= t->keys || end <= 0) return false;
     if (!t->rows_across) return true;
-    int skipped = (int)fa_max(before, 0) / FAINT_STEP * FAINT_STEP;
-    t->keys = (int)fa_min(t->keys, fa_round_up(end, FAINT_STEP)) - skipped;
+    int skipped = (int)fa_max(before, 0) / CUT_STEP * CUT_STEP;
+    t->keys = (int)fa_min(t->keys, fa_round_up(end, CUT_STEP)) - skipped;
     t->first_key += skipped;
     return true;
 }
@@ -158,6 +158,15 @@ OUTLINE bool open_between_gaps(tile *t, int64_t *from, int64_t first, int64_t en
     return false;
 }
 
+// Leaves out the leading vectors of rows whose bands end before the tile.
+INLINE void drop_rows_above(tile *t) {
+    int first = 0;
+    while (first < t->row_count - 1 && t->rows[first].end <= t->first_key) first++;
+    t->rows_above = first & -LANES;
+    t->rows += t->rows_above;
+    t->row_count -= t->rows_above;
+}
+
 INLINE bool open_keys(tile *t, int64_t *from, int64_t end, int gap) {
     const fa_problem *p = t->sequence->problem;
     const fa_band *band = t->band;
@@ -167,6 +176,7 @@ INLINE bool open_keys(tile *t, int64_t *from, int64_t end, int gap) {
     if (first >= end) return false;
     if (band->gaps) return open_between_gaps(t, from, first, end, gap);
     place_tile(t, first, end);
+    if (t->is_exact && t->first_key >= band->common_end) drop_rows_above(t);
     bool plain = !(p->bias.data || fa_bias_kind_of(p) || band->holes[0] || band->holes[1]);
     return plain || prepare_tile(t, NULL);
 }

@@ -6,6 +6,11 @@ enum {
     // A gap of this many keys costs more to compute than the start of another tile does.
     FA_LONG_GAP = 32,
 
+    // A tile at the edge of a band goes strip by strip if that leaves at most this share of its
+    // work. With narrower vectors, panels are narrow too, and a strip's product is slow.
+    FA_STRIP_PERCENT = 75,
+    FA_STRIP_LANES = 16,
+
     // The backward pass finds the queries that keep a group of this many keys. It reads their
     // list in stretches, and bridges the gaps that could not hold a block of rows.
     FA_GROUP_KEYS = 64,
