@@ -158,6 +158,15 @@ static void number_rows(const fa_sequence *s, int64_t kv_head, int64_t first_row
     const fa_problem *p = s->problem;
     const int64_t *picked = p->picked;
     int64_t keys = s->live_keys;
+    if (p->heads == p->kv_heads && !picked) {
+        for (int r = 0; r < count; r++) {
+            rows[r].query = first_row + r;
+            rows[r].head = kv_head;
+            rows[r].first = 0;
+            rows[r].end = keys;
+        }
+        return;
+    }
     int64_t group = p->heads / p->kv_heads;
     int64_t number = first_row / group;
     int64_t member = first_row % group;

@@ -107,10 +107,9 @@ def from_runs(starts: object, ends: object, S: object) -> Parts:
 
     def places(x: NDArray[Any]) -> Integers:
         x = np.minimum(x, np.uint64(keys)) if x.dtype == np.uint64 else x
-        return (
-            x.astype(np.int64).clip(0, keys)
-            + np.arange(len(x), dtype=np.int64)[:, None] * (keys + 1)
-        ).ravel()
+        within: Integers = x.astype(np.int64).clip(0, keys)
+        within += np.arange(len(x), dtype=np.int64)[:, None] * (keys + 1)
+        return within.ravel()
 
     writer = Writer()
     entries = [
@@ -141,7 +140,8 @@ def from_blocks(blocks: object, block_size: object, L: object, S: object) -> Par
 
     def widen(places: Integers) -> Integers:
         line, block = np.divmod(places, grid[1] + 1)
-        return line * (keys + 1) + np.minimum(block * width, keys)
+        widened: Integers = line * (keys + 1) + np.minimum(block * width, keys)
+        return widened
 
     lines, writer, entries = _unrepeated(kept), Writer(), []
     for piece in _in_pieces(lines, 4 * PIECE_RUNS):

@@ -151,20 +151,20 @@ def _bias_of_head(
     """Return one head's L x S bias. `shape` is (..., H, L, S), and `p` a column of positions."""
 
     def of_head(x: Any, axes: tuple[int, ...]) -> _Floats:
-        return np.broadcast_to(x, (*axes, np.shape(x)[-1]))[head].astype(np.float64)
+        return np.array(np.broadcast_to(x, (*axes, np.shape(x)[-1]))[head], np.float64)
 
     j = np.arange(shape[-1])
     if isinstance(bias, RelativeBias):
         table = of_head(bias.table, shape[:-2])
         n = len(table) // 2
-        return table[np.clip(j - p, -n, n).astype(np.int64) + n]
+        return np.asarray(table[np.clip(j - p, -n, n).astype(np.int64) + n])
     if isinstance(bias, GridBias):
         by_row, by_column = (of_head(x, shape[:-1]) for x in (bias.by_row, bias.by_column))
         rows, columns = by_row.shape[1], by_column.shape[1]
         if rows * columns != len(j):
             raise ValueError(f"bias has a grid of {rows} by {columns}, but there are {len(j)} keys")
         return _add_bias(by_row[:, j // columns], by_column[:, j % columns], np.float64)
-    return np.broadcast_to(np.asarray(bias), shape)[head].astype(np.float64)
+    return np.array(np.broadcast_to(np.asarray(bias), shape)[head], np.float64)
 
 
 def _add_bias(s: _Floats, bias: _Floats, sums: type[np.floating[Any]]) -> _Floats:

@@ -158,6 +158,16 @@ void fa_release_plan(fa_plan *plan) {
 //   piece 1         2   3 | 7   8   9
 fa_task fa_find_task(const fa_plan *plan, int64_t number) {
     FA_ASSERT(0 <= number && number < plan->tasks);
+    const fa_piece *first = plan->pieces;
+    if (plan->count == 1 && first->kv_heads == 1 && !first->record_bytes &&
+        plan->pass != FA_PASS_BACKWARD) {
+        // Each unit is one task. These may be so small that the divisions below would show.
+        int64_t kv_heads = plan->problem->kv_heads;
+        return (fa_task){.piece = first,
+                         .sequence = first->sequence + number / kv_heads,
+                         .kv_head = number % kv_heads,
+                         .kv_heads = 1};
+    }
     int64_t last_wave = fa_max(plan->units / plan->wave - 1, 0);
     int64_t wave = fa_min(number / (plan->wave * plan->count), last_wave);
     int64_t first_unit = wave * plan->wave;

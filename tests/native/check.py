@@ -81,6 +81,7 @@ class Build:
 
 # The targets that only add products share the rest of their code with another.
 AVX512 = ("avx512_float32", "avx512_float64", "avx512_vnni_float32", "avx512_bf16_float32")
+FEW = 6 if NEEDS_BOCHS else 100  # problems
 CHECKS: dict[str, tuple[Callable[[Commands], None], list[Build]]] = {
     "memory": (natively, [Build(("clang",), MEMORY, {"avx2_float32": 200, "avx2_float64": 100})]),
     "threads": (
@@ -90,8 +91,12 @@ CHECKS: dict[str, tuple[Callable[[Commands], None], list[Build]]] = {
     "avx512": (
         on_avx512,
         [
-            Build(("gcc",), RELEASE + STAND_INS, dict.fromkeys((*AVX512, "avx2_vnni_float32"), 12)),
-            Build(("clang",), MEMORY + STAND_INS, {"avx512_vnni_float32": 6}),
+            Build(
+                ("gcc",),
+                RELEASE + STAND_INS,
+                dict.fromkeys((*AVX512, "avx2_vnni_float32"), 2 * FEW),
+            ),
+            Build(("clang",), MEMORY + STAND_INS, {"avx512_vnni_float32": FEW}),
         ],
     ),
     "neon": (
