@@ -16,6 +16,7 @@ _BARS = {
     "high": ('precision="high"', "#74b0e8"),
     "low": ('precision="low"', "#2f7fcc"),
 }
+_HALF = "fastest peer in a half type"
 # Shapes as well as colours, for print and for colour-blind readers.
 _MARKS = {
     "PyTorch": ("o", "#e8590c"),
@@ -23,13 +24,24 @@ _MARKS = {
     "ONNX Runtime": ("s", "#212529"),
     "OpenVINO": ("D", "#9c36b5"),
     "NumPy": ("^", "#2b8a3e"),
+    _HALF: ("X", "#2b8a3e"),
 }
 
 
 def _leads(row: Record) -> dict[str, float]:
-    """Return the lead of each precision. One that changes no bit of the result has none."""
+    """Return each precision's lead over the peers' float32. One that changes no bit has none."""
     lower = row.get("precisions", {}).items()
-    return {"highest": row["lead"]} | {name: x["lead"] for name, x in lower if x["error"]}
+    gains = {"highest": 1} | {name: x["gain"] for name, x in lower if x["error"]}
+    return {name: row["lead"] * gain for name, gain in gains.items()}
+
+
+def _speeds(row: Record) -> dict[str, float]:
+    """Return each peer's speed, and that of the fastest in a half type if that is faster."""
+    speeds = {title: min(row["peers"].values()) / x for title, x in row["peers"].items()}
+    if "low" in (leads := _leads(row)):
+        half = leads["low"] / row["precisions"]["low"]["lead"]
+        speeds |= {_HALF: half} if half > 1.05 else {}
+    return speeds
 
 
 def _panel(axes: Axes, run: Record, right: float) -> None:
@@ -53,18 +65,14 @@ def _panel(axes: Axes, run: Record, right: float) -> None:
         right, -0.8, "exact, of hardware limit", va="center", ha="right", color="#555", size=9
     )
     for title, (marker, colour) in _MARKS.items():
-        points = [
-            (min(row["peers"].values()) / row["peers"][title], place)
-            for place, row in enumerate(rows)
-            if title in row["peers"]
-        ]
+        points = [(x[title], place) for place, x in enumerate(map(_speeds, rows)) if title in x]
         if points:
             style = {"marker": marker, "color": colour, "edgecolor": "white", "linewidth": 0.6}
             axes.scatter(*zip(*points, strict=True), s=42, label=title, zorder=3, **style)
     axes.axvline(1, color="#555", linewidth=0.8)
     axes.set_yticks(places, [row["name"] for row in rows])
     axes.set(xlim=(0, right), ylim=(len(rows) - 0.4, -1.2))
-    axes.set_xlabel("speed, with the fastest peer as 1 (longer is faster)")
+    axes.set_xlabel("speed, with the fastest peer on the same inputs as 1 (longer is faster)")
     mean = f"exact: geometric mean {run['mean_lead']:.2f}\N{MULTIPLICATION SIGN}"
     axes.set_title(f"{run['machine']}\n{run['inputs']}; {mean}", loc="left", size=10)
     axes.spines[["top", "right"]].set_visible(False)
