@@ -15,6 +15,17 @@ INLINE void transpose(vec block[LANES]) {
         }
 }
 
+// Lane i is lane order[i] of a and b in a row. Clang finds the instruction for a constant order.
+INLINE vec shuffled(vec a, vec b, bits order) {
+#ifdef __clang__
+    vec x = {0};
+    UNROLLED(i, LANES) x[i] = (order[i] < LANES ? a : b)[order[i] % LANES];
+    return x;
+#else
+    return __builtin_shuffle(a, b, order);
+#endif
+}
+
 // Lane i of the result is the sum of the lanes of block[i], which is overwritten.
 INLINE vec sum_each(vec block[LANES]) {
     UNROLLED(round, LANE_BITS)

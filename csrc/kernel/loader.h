@@ -253,17 +253,6 @@ INLINE void pack_turned_as(fa_type type, packed to, matrix from, int rows) {
                                               from.column, from.columns - c));
 }
 
-// Lane i is lane order[i] of a and b in a row. Clang finds the instruction for a constant order.
-INLINE vec shuffled(vec a, vec b, bits order) {
-#ifdef __clang__
-    vec x = {0};
-    UNROLLED(i, LANES) x[i] = (order[i] < LANES ? a : b)[order[i] % LANES];
-    return x;
-#else
-    return __builtin_shuffle(a, b, order);
-#endif
-}
-
 // Deals one stretch of memory out to a vector of each of `rows` rows, from 2 up.
 INLINE void deal(int rows, real *to, ptrdiff_t stride, const char *from) {
     bits lanes = {0};
