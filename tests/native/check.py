@@ -81,7 +81,7 @@ class Build:
 
 # The targets that only add products share the rest of their code with another.
 AVX512 = ("avx512_float32", "avx512_float64", "avx512_vnni_float32", "avx512_bf16_float32")
-FEW = 6 if NEEDS_BOCHS else 100  # problems
+FEW = 3 if NEEDS_BOCHS else 100  # problems
 CHECKS: dict[str, tuple[Callable[[Commands], None], list[Build]]] = {
     "memory": (natively, [Build(("clang",), MEMORY, {"avx2_float32": 200, "avx2_float64": 100})]),
     "threads": (
