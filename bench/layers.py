@@ -131,8 +131,8 @@ def _row(name: str, args: argparse.Namespace) -> command.Record:
 def main() -> None:
     parser = command.parser(__doc__, ROWS, seconds=5)
     parser.set_defaults(peers=["torch"])
-    command.require("torch")
     args = command.start(parser.parse_args())
+    command.require("torch")
     # For the fresh processes: otherwise glibc keeps freed blocks, and a call reuses them unseen.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     records = command.each(args.rows, lambda name: _row(name, args))
