@@ -17,19 +17,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import _C, Tensor
+from torch import Tensor
 from torch.nn.functional import linear
 
-from . import _kernel
+from . import _kernel, _private
 from ._autograd import unbroadcast
 from ._bypass import are_plain, is_transformed
 from ._kernel import FLOATS, Options
 from ._sdpa import serve
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
-FUSED = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-FUSED_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-MULTI_HEAD = torch.ops.aten._native_multi_head_attention.default
+FUSED = _private.FUSED_SDPA
+FUSED_BACKWARD = _private.FUSED_SDPA_BACKWARD
+MULTI_HEAD = _private.MULTI_HEAD_ATTENTION
 
 # The values of `MULTI_HEAD`'s mask_type.
 _FOR_PAIRS, _FOR_KEYS, _FOR_HEADS = range(3)
@@ -48,7 +48,7 @@ def sdpa(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     # A mode or a transform sees PyTorch's operators, as it would without the patch.
-    if _C._len_torch_dispatch_stack() or is_transformed() or _may_be_repeated(dropout_p):
+    if _private.dispatch_mode_count() or is_transformed() or _may_be_repeated(dropout_p):
         return None
     return serve(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision)
 
@@ -58,19 +58,14 @@ def _may_be_repeated(dropout: float) -> bool:
 
     Both runs must save the same tensors and drop the same weights, so both take PyTorch's route.
     """
-    if _C._autograd._top_saved_tensors_default_hooks(False) is not None:
+    if _private.has_saved_tensor_hooks():
         return True
-    return bool(dropout) and (_is_inside_a_function() or _C._current_graph_task_id() >= 0)
-
-
-def _is_inside_a_function() -> bool:
-    """Whether an `autograd.Function` is running its forward pass, which turns forward mode off."""
-    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return bool(dropout) and (_private.is_in_function_forward() or _private.is_in_backward())
 
 
 def may_be_differentiated() -> bool:
     """Whether a backward pass may follow. A compiled graph's tensors do not say."""
-    return torch.is_grad_enabled() or _is_inside_a_function()
+    return torch.is_grad_enabled() or _private.is_in_function_forward()
 
 
 def fused(
@@ -205,14 +200,13 @@ def multi_head(
     del q, k, v
     result = linear(out.flatten(-2), out_weight, out_bias)
     if x.is_nested:
-        places = x._nested_tensor_strides(), x._nested_tensor_storage_offsets()
-        result = torch._nested_view_from_buffer(result.flatten(), x._nested_tensor_size(), *places)
+        result = _private.nested_like(x, result.flatten())
     return result, None
 
 
 def _packing(x: Tensor, width: int, mask: Tensor | None) -> Options | None:
     """Return the options for a nested tensor, as `nn.TransformerEncoder` makes of padded input."""
-    lengths, widths = x._nested_tensor_size().unbind(1)
+    lengths, widths = _private.nested_sizes(x).unbind(1)
     if mask is not None or not x.is_contiguous() or (widths != width).any():
         return None
     starts = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))

@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _has_storage
-from torch._C._functorch import unwrap_if_dead
 
 from . import _kernel, _plain, _schema
 from ._bypass import are_plain, has_tangent, is_tensor, is_watched
 from ._kernel import FUSED, LEARNED, UNFUSED, Options
+from ._private import bare_apply, has_storage, unwrap_if_dead
 
 #: Has the arguments and results of `_kernel.forward_for_training`.
 Run = Callable[..., tuple[Tensor, Tensor | None, Tensor]]
@@ -110,8 +109,8 @@ class Attention(torch.autograd.Function):
         if (
             not (torch.is_grad_enabled() or is_watched())
             and are_plain((d_out, *saved))
-            and _has_storage(d_out)
-            and (d_lse is None or (are_plain((d_lse,)) and _has_storage(d_lse)))
+            and has_storage(d_out)
+            and (d_lse is None or (are_plain((d_lse,)) and has_storage(d_lse)))
         ):
             gradients: list[Tensor | None] = [None] * 6
             for i, x in enumerate((q, k, v, *map(options.get, LEARNED)) if names else (q, k, v)):
@@ -127,8 +126,8 @@ class Attention(torch.autograd.Function):
         return None, *gradients[: len(wanted)]
 
 
-# `Function.apply` wraps this in checks for `torch.func`, which no call that gets here is under.
-_apply: Any = super(torch.autograd.Function, Attention).apply
+# No call that gets here is under `torch.func`.
+_apply = bare_apply(Attention)
 
 
 def _by_operator(q: Tensor, k: Tensor, v: Tensor, options: Options, *own: Any) -> list[Any]:
@@ -178,7 +177,7 @@ class AttentionGradients(torch.autograd.Function):
         return None, *second, *[None] * (len(needed) - len(second))
 
 
-record_gradients: Any = super(torch.autograd.Function, AttentionGradients).apply
+record_gradients = bare_apply(AttentionGradients)
 
 
 def _refuse_unless(twice: bool) -> None:

@@ -13,17 +13,21 @@ from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeGuard, TypeVar
 
 import torch
-from torch import _C, Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch._C._autograd import _profiler_enabled
-from torch._compile import _disable_dynamo
+from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+
+from ._private import (
+    are_all_transforms_vmap,
+    are_func_transforms_active,
+    disable_compiler_lazily,
+    dispatch_mode_count,
+    is_forward_ad_active,
+    is_function_mode_enabled,
+    is_jit_tracing,
+    is_profiling,
+    is_zero_tensor,
+)
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -34,20 +38,17 @@ SCALAR_TYPES = frozenset((bool, int, float, str, tuple, type(None)))
 
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return are_func_transforms_active() or is_forward_ad_active()
 
 
 def is_only_mapped() -> bool:
     """Whether every transform at work is `vmap`."""
-    if is_dynamo_compiling() or forward_ad._current_level >= 0:
-        return False
-    levels = _C._functorch.get_interpreter_stack() or ()
-    return all(level.key() == _C._functorch.TransformType.Vmap for level in levels)
+    return not (is_dynamo_compiling() or is_forward_ad_active()) and are_all_transforms_vmap()
 
 
 def has_tangent(x: Tensor) -> bool:
     """Whether forward-mode differentiation has reached `x`."""
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
+    return is_forward_ad_active() and forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def is_exporting_onnx() -> bool:
@@ -61,12 +62,12 @@ def is_watched() -> bool:
     """Whether a compiler, a mode, a tracer, a transform or the profiler has to see every call."""
     return bool(
         is_dynamo_compiling()
-        or _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _is_tracing()
-        or _profiler_enabled()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        or dispatch_mode_count()
+        or is_function_mode_enabled()
+        or is_jit_tracing()
+        or is_profiling()
+        or are_func_transforms_active()
+        or is_forward_ad_active()
     )
 
 
@@ -76,7 +77,7 @@ def are_plain(tensors: Iterable[Any]) -> bool:
     A sparse or nested tensor passes, and raises when it is exported.
     """
     for x in tensors:
-        if type(x) not in PLAIN_TYPES or not x.is_cpu or x.is_neg() or x._is_zerotensor():
+        if type(x) not in PLAIN_TYPES or not x.is_cpu or x.is_neg() or is_zero_tensor(x):
             return False
     return True
 
@@ -91,20 +92,9 @@ def is_tensor(x: object) -> TypeGuard[Tensor]:
     return type(x) not in SCALAR_TYPES and isinstance(x, Tensor)
 
 
-def hide_from_compiler(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep `torch.compile` from tracing a kernel that the dispatcher calls in an eager stretch.
-
-    `torch.compiler.disable` would import the compiler, which takes seconds.
-    """
-    frames: Any = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
-    return kernel
-
-
 def outside_graphs(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Make `torch.compile` break its graph once at a function, and run all of it eagerly."""
-    disabled = _disable_dynamo(function)  # imports the compiler when it is called
+    disabled = disable_compiler_lazily(function)
 
     @functools.wraps(function)
     def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:

@@ -10,6 +10,7 @@ from torch import Tensor
 from . import _autograd, _kernel, _operator, _plain, _structure
 from ._bypass import PLAIN_TYPES, has_tangent, is_exporting_onnx, is_transformed, may_bypass
 from ._kernel import FLOATS, Options
+from ._private import is_any_autocast_enabled, is_grad_tracking
 
 
 def attend(
@@ -20,7 +21,7 @@ def attend(
     q, k and v are tensors, and each option has the type that the operator's schema gives it.
     mask and bias may also be the objects that `_structure` takes apart.
     """
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
+    if is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
         q, k, v = autocast(q), autocast(k), autocast(v)
     if not (q.dtype in FLOATS and k.dtype in FLOATS and v.dtype in FLOATS):
         q, k, v = _as_float("q", q), _as_float("k", k), _as_float("v", v)
@@ -112,7 +113,7 @@ def _check_tensor(name: str, x: Tensor, q: Tensor) -> None:
         raise TypeError(f"{name} is {x.layout} and must be dense: pass {name}.to_dense()")
     if has_tangent(x):
         raise NotImplementedError(f"{name} has a tangent, and fastattn has no forward-mode AD")
-    if is_transformed() and x.requires_grad and torch._C._functorch.is_gradtrackingtensor(x):
+    if is_transformed() and x.requires_grad and is_grad_tracking(x):
         raise NotImplementedError(
             f"{name} requires a gradient inside a torch.func transform, which fastattn does not "
             "support: use torch.autograd"

@@ -11,8 +11,9 @@ from torch.utils.flop_counter import register_flop_formula
 
 from .. import _core
 from . import _autograd, _kernel, _plain, _vmap
-from ._bypass import PLAIN_TYPES, has_tangent, hide_from_compiler, is_exporting_onnx
+from ._bypass import PLAIN_TYPES, has_tangent, is_exporting_onnx
 from ._kernel import Options
+from ._private import below_autograd, hide_from_compiler
 from ._schema import (
     BACKWARD,
     FORWARD,
@@ -52,11 +53,6 @@ def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> _Results:
     return _new_results(q, k, v, options, order, mode)
 
 
-def _below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
-
-
 def _forward_with_autograd(keys: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
     """Only here is it known whether gradients are needed: one saved graph may run either way."""
     options, (order, mode) = of_forward(rest)
@@ -66,10 +62,10 @@ def _forward_with_autograd(keys: Any, q: Tensor, k: Tensor, v: Tensor, *rest: An
     if any(isinstance(x, Tensor) and has_tangent(x) for x in (q, k, v, *options.values())):
         raise NotImplementedError("an input has a tangent, and fastattn has no forward-mode AD")
     if not _autograd.is_needed(q, k, v, options):
-        return _below_autograd(FORWARD, keys, q, k, v, *rest)
+        return below_autograd(FORWARD, keys, q, k, v, *rest)
 
     def run(q: Tensor, k: Tensor, v: Tensor, options: Options, order: str, _: bool) -> Any:
-        return _below_autograd(FORWARD, keys, q, k, v, *flatten(options, order, TRAINING))
+        return below_autograd(FORWARD, keys, q, k, v, *flatten(options, order, TRAINING))
 
     return _autograd.record(run, q, k, v, options, order, 3, rounded=mode != TRAINING)
 
@@ -100,7 +96,7 @@ def _backward_with_autograd(keys: Any, q: Tensor, k: Tensor, v: Tensor, *rest: A
     inputs = q, k, v, options.get("bias"), d_out, *others
 
     def run() -> Any:
-        return _below_autograd(BACKWARD, keys, q, k, v, *rest)
+        return below_autograd(BACKWARD, keys, q, k, v, *rest)
 
     if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)):
         return run()

@@ -15,8 +15,8 @@ import torch
 
 from .. import _core
 from .._types import Precision
-from . import _aten
-from ._bypass import hide_from_compiler
+from . import _aten, _private
+from ._private import hide_from_compiler
 
 
 class Patch:
@@ -102,7 +102,7 @@ class _Patches:
             # PyTorch would free a kernel that another thread is about to enter. Beside other
             # threads the stand-ins therefore stay, and pass every call on.
             if self._library is not None and not self.held and threading.active_count() == 1:
-                self._library._destroy()
+                _private.unregister(self._library)
                 self._library = None
                 _forget_routes()
 
@@ -123,9 +123,8 @@ _PATCHES = _Patches()
 
 
 def _forget_routes() -> None:
-    """The dispatcher's twin in Python, which tracers use, remembers where each call went."""
     for operator in _aten.SDPA, *_aten.KERNELS:
-        operator._dispatch_cache.clear()
+        _private.forget_routes(operator)
 
 
 class _Thread(threading.local):
@@ -168,7 +167,6 @@ def _above_the_backend(operator: Any, stand_in: Callable[..., Any]) -> Callable[
                 if operator is _aten.MULTI_HEAD or (is_fused and _THREAD.handed_over):
                     _count(held)
                 return results
-        below = keys.remove(torch._C.DispatchKey.BackendSelect)
-        return operator.redispatch(below, *arguments, **keywords)
+        return _private.below_backend_select(operator, keys, *arguments, **keywords)
 
     return kernel

@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import Tensor, empty_like, get_num_threads, is_grad_enabled
 from torch import bool as torch_bool
-from torch._C import _get_flash_sdp_enabled, _is_any_autocast_enabled
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .. import _core
 from ._autograd import record
 from ._bypass import are_plain, is_watched
 from ._kernel import FLOATS, FUSED, FUSES_GROUPS, Options, forward_for_training
+from ._private import is_any_autocast_enabled, is_flash_sdp_enabled
 
 
 def attend_quickly(
@@ -26,7 +26,7 @@ def attend_quickly(
 
     `options` holds no tensor and no dropout.
     """
-    if is_watched() or _is_any_autocast_enabled() or not _get_flash_sdp_enabled():
+    if is_watched() or is_any_autocast_enabled() or not is_flash_sdp_enabled():
         return None
     if not are_plain((q, k, v) if mask is None else (q, k, v, mask)):
         return None

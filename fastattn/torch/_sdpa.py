@@ -14,14 +14,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.compiler import is_dynamo_compiling
-from torch.jit._builtins import _register_builtin
-from torch.jit._trace import TracerWarning
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
 
 from .._core import MOST_FEATURES
+from . import _private
 from ._bypass import (
     PLAIN_TYPES,
     is_exporting_onnx,
@@ -94,10 +92,10 @@ def scaled_dot_product_attention(
 
 
 _OURS: Any = scaled_dot_product_attention
-_THEIRS = torch._C._nn.scaled_dot_product_attention
+_THEIRS = _private.native_sdpa
 
 # TorchScript takes this function for PyTorch's, so a scripted module needs no Python to run.
-_register_builtin(_OURS, "aten::scaled_dot_product_attention")
+_private.register_script_builtin(_OURS, "aten::scaled_dot_product_attention")
 
 
 def _hand_to_subclass(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
@@ -158,19 +156,16 @@ def serve(
         return None
     if torch.is_autocast_enabled("cpu"):
         tensors = [autocast(x) for x in tensors]
-    if is_dynamo_compiling() or not torch._C._is_tracing():
+    if is_dynamo_compiling() or not _private.is_jit_tracing():
         return _serve(options, grouped, *tensors)
     # The tracer warns of every look at a shape, which PyTorch's function takes unseen, in C++.
-    with warnings.catch_warnings(action="ignore", category=TracerWarning):
+    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
         return _serve(options, grouped, *tensors)
 
 
+@_private.assume_constant_result
 def _may_fuse() -> bool:
-    return torch._C._get_flash_sdp_enabled()
-
-
-# PyTorch 2.8 cannot compile that question. `assume_constant_result` would import the compiler.
-_may_fuse._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return _private.is_flash_sdp_enabled()
 
 
 def _are_dense_on_cpu(tensors: list[Tensor]) -> bool:
@@ -184,7 +179,7 @@ def _are_dense_on_cpu(tensors: list[Tensor]) -> bool:
 
 def _is_a_known_shape(x: Any) -> bool:
     """Whether this is what `torch.export` traces with, and no size of it depends on data."""
-    if type(x) is not FakeTensor:
+    if type(x) is not _private.FakeTensor:
         return False
     from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols  # slow to import
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
 from ._bypass import is_tensor
 from ._kernel import Options
+from ._private import add_batch_dim, below_vmap, unwrap_batched, vmap_level_and_size
 from ._schema import BACKWARD, FORWARD, flatten, of_backward, of_forward
 
 # How many axes each option has after the batch axes.
@@ -28,25 +27,21 @@ _TAILS = {
     "q_offset": 0,
     "kv_lengths": 0,
 }
-_BATCHED = torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
 
 
 def as_kernel(operator: Any, rule: Callable[[Sequence[_Input]], Any]) -> Callable[..., Any]:
     """Do what `torch.library.register_vmap` does, which takes 0.3 ms to walk these arguments."""
 
     def kernel(*arguments: Any) -> Any:
-        mapping: Any = retrieve_current_functorch_interpreter()
-        level, count = mapping.level(), mapping.batch_size()
-        bare = [
-            _functorch._unwrap_batched(x, level) if is_tensor(x) else (x, None) for x in arguments
-        ]
+        level, count = vmap_level_and_size()
+        bare = [unwrap_batched(x, level) if is_tensor(x) else (x, None) for x in arguments]
         inputs = [_Input(x, axis, count) for x, axis in bare]
-        with torch._C._ExcludeDispatchKeyGuard(_BATCHED):
+        with below_vmap():
             if not any(x.is_mapped for x in inputs):
                 return operator(*arguments)
             results, axes = rule(inputs)
         pairs = zip(results, axes, strict=True)
-        return tuple(x if x is None else _functorch._add_batch_dim(x, i, level) for x, i in pairs)
+        return tuple(x if x is None else add_batch_dim(x, i, level) for x, i in pairs)
 
     return kernel
 

@@ -1,0 +1,182 @@
+"""Every private name of PyTorch that fastattn uses, and why no public one will do.
+
+No other file may name one, so a new release of PyTorch is checked against this file alone. Most
+entries are plain aliases, which cost nothing on the path of a small call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import _C, Tensor
+from torch._compile import _disable_dynamo
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch._subclasses import fake_tensor
+from torch.autograd import forward_ad
+from torch.jit._builtins import _register_builtin
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# ---- Who is watching a call
+# A call that nothing watches bypasses the dispatcher, which costs more than a small attention.
+# PyTorch has no public way to ask most of these. Where it has (`torch.jit.is_tracing`,
+# `is_autocast_enabled`, `flash_sdp_enabled`), that takes several times as long.
+
+dispatch_mode_count = _C._len_torch_dispatch_stack
+is_function_mode_enabled = _C._is_torch_function_mode_enabled
+is_jit_tracing = _C._is_tracing
+is_profiling = _C._autograd._profiler_enabled
+are_func_transforms_active = _C._are_functorch_transforms_active
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+is_flash_sdp_enabled = _C._get_flash_sdp_enabled
+
+
+def is_forward_ad_active() -> bool:
+    """Whether a `forward_ad.dual_level` is open."""
+    return forward_ad._current_level >= 0
+
+
+def are_all_transforms_vmap() -> bool:
+    """Whether every `torch.func` transform at work is `vmap`, the one that the operator serves."""
+    levels = _C._functorch.get_interpreter_stack() or ()
+    return all(level.key() == _C._functorch.TransformType.Vmap for level in levels)
+
+
+# ---- Tensors whose memory does not hold their values
+# They have the type `Tensor`, and no public property tells them apart.
+
+is_zero_tensor = Tensor._is_zerotensor
+has_storage = _C._has_storage
+is_batched = _C._functorch.is_batchedtensor
+is_grad_tracking = _C._functorch.is_gradtrackingtensor
+
+#: What `torch.export` traces with. It is the one tensor subclass that the drop-in serves.
+FakeTensor = fake_tensor.FakeTensor
+
+# ---- Autograd
+
+#: With `bare_apply`, the one part of `Function.apply` that matters outside `torch.func`.
+unwrap_if_dead = _C._functorch.unwrap_if_dead
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Any:
+    """Return `function.apply` without its checks for `torch.func`, which take microseconds."""
+    return super(torch.autograd.Function, function).apply
+
+
+def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
+    """Pass a call on from an operator's autograd kernel.
+
+    `torch.library.register_autograd` does the same, but cannot tell the operator whether gradients
+    are needed, and so whether to compute row statistics and an unrounded result.
+    """
+    with _C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & _C._after_autograd_keyset, *arguments)
+
+
+# A checkpoint runs a call twice, and both runs must take the same route. These three are the only
+# signs of a checkpoint.
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether `saved_tensors_hooks` are set, as a non-reentrant checkpoint sets them."""
+    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def is_in_function_forward() -> bool:
+    """Whether an `autograd.Function` is running its forward pass, which turns forward mode off."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_in_backward() -> bool:
+    """Whether this thread is running a backward pass."""
+    return bool(_C._current_graph_task_id() >= 0)
+
+
+# ---- vmap
+# `torch.library.register_vmap` takes 0.3 ms to walk the operator's arguments. These are its parts.
+
+unwrap_batched = _C._functorch._unwrap_batched
+add_batch_dim = _C._functorch._add_batch_dim
+_BATCHED = _C.DispatchKeySet(_C.DispatchKey.FuncTorchBatched)
+
+
+def vmap_level_and_size() -> tuple[int, int]:
+    """Return the level of the innermost `vmap`, and the size of its mapped axis."""
+    interpreter: Any = retrieve_current_functorch_interpreter()
+    return interpreter.level(), interpreter.batch_size()
+
+
+def below_vmap() -> Any:
+    """Return a context in which operators skip the innermost `vmap`."""
+    return _C._ExcludeDispatchKeyGuard(_BATCHED)
+
+
+# ---- The compiler
+# Each public twin imports the compiler at once, which takes seconds.
+
+#: `torch.compiler.disable`, which waits with that import until the function is called.
+disable_compiler_lazily = _disable_dynamo
+
+
+def hide_from_compiler(kernel: _F) -> _F:
+    """Keep `torch.compile` from tracing a kernel that the dispatcher calls in an eager stretch."""
+    frames: Any = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    return kernel
+
+
+def assume_constant_result(function: _F) -> _F:
+    """Do what `torch.compiler.assume_constant_result` does."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# ---- The drop-in and `patch`
+
+#: PyTorch's function, even after a program has put the drop-in in its place in `nn.functional`.
+native_sdpa = _C._nn.scaled_dot_product_attention
+
+#: Makes TorchScript take a function for an operator, so that a scripted module needs no Python.
+register_script_builtin = _register_builtin
+
+# Compiled graphs and the fused layers reach attention only through these operators.
+FUSED_SDPA = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+FUSED_SDPA_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+MULTI_HEAD_ATTENTION = torch.ops.aten._native_multi_head_attention.default
+
+
+def below_backend_select(operator: Any, keys: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Pass a call on to PyTorch's kernel. Dispatch keys have no public type."""
+    return operator.redispatch(keys.remove(_C.DispatchKey.BackendSelect), *arguments, **keywords)
+
+
+def unregister(library: Any) -> None:
+    """Remove a `torch.library.Library`'s kernels now. The public way is to wait for its end."""
+    library._destroy()
+
+
+def forget_routes(operator: Any) -> None:
+    """Clear what the dispatcher's twin in Python, which tracers use, remembers of an operator."""
+    operator._dispatch_cache.clear()
+
+
+# `nn.TransformerEncoder` packs padded input as a strided nested tensor, which has no public sizes
+# and no public constructor that does not copy.
+
+nested_sizes = Tensor._nested_tensor_size
+
+
+def nested_like(x: Tensor, buffer: Tensor) -> Tensor:
+    """Return a view of the flat `buffer` with the sizes and strides of the nested tensor `x`."""
+    places = x._nested_tensor_strides(), x._nested_tensor_storage_offsets()
+    return torch._nested_view_from_buffer(buffer, x._nested_tensor_size(), *places)
+
+
+# ---- FlexAttention
+
+
+# ---- Transformers
