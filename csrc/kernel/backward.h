@@ -72,21 +72,23 @@ static bool backward_rows(gradient_space *g, int64_t first_row, int64_t next_row
         find_rows(offsets, &p->dq, g->rows, g->row_count);
         load_dq(g, &dq, offsets);
     }
-    tile t = {.sequence = &g->sequence,
-              .band = &band,
-              .is_exact = true,
-              .rows_across = true,
-              .stride = BACKWARD_ROWS,
-              .scores = g->weights,
-              .bias = g->bias,
-              .spare = g->spare,
-              .cap_slopes = g->cap_slopes};
+    tile panel = {.sequence = &g->sequence,
+                  .band = &band,
+                  .is_exact = true,
+                  .rows_across = true,
+                  .stride = BACKWARD_ROWS,
+                  .scores = g->weights,
+                  .bias = g->bias,
+                  .spare = g->spare,
+                  .cap_slopes = g->cap_slopes};
     int step = panels_differ(g, &band) ? PANEL_ROWS : BACKWARD_ROWS;
     while (advance(&path)) {
         for (int row = 0; row < g->row_count; row += step) {
-            t.rows = g->rows + row;
-            t.row_count = (int)fa_min(step, g->row_count - row);
-            for (int64_t from = path.first; open_part(&t, &from, path.end);) backward_tile(g, &t);
+            panel.rows = g->rows + row;
+            panel.row_count = (int)fa_min(step, g->row_count - row);
+            tile t;
+            for (int64_t from = path.first; open_part(&t, &panel, &from, path.end);)
+                backward_tile(g, &t);
         }
     }
     if (p->dq.data) store_dq(g, &dq, offsets);

@@ -175,10 +175,11 @@ static void absorb_few(workspace *w, state s, const tile *t, pacer *pace) {
 }
 
 static void attend_few(workspace *w, state s, int64_t first, int64_t end) {
-    tile t = few_tile(w);
+    const tile rows = few_tile(w);
     walk path = walk_of(w, w->row_count, first, end, FA_FEW_KEYS);
     while (advance(&path) && !fa_cancelled(w->worker)) {
-        if (!open_tile(&t, path.first, path.end)) continue;
+        tile t;
+        if (!open_tile(&t, &rows, path.first, path.end)) continue;
         pacer pace = score_few(w, &path, &t);
         absorb_few(w, s, &t, &pace);
     }

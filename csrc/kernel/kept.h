@@ -103,13 +103,6 @@ static bool trim_rows(tile *t, const kept_keys *kept) {
     return t->rows_above || t->rows_below;
 }
 
-INLINE void restore_rows(tile *t) {
-    t->rows -= t->rows_above;
-    t->row_count += t->rows_above + t->rows_below;
-    t->rows_above = 0;
-    t->rows_below = 0;
-}
-
 // Folds the holes of the rows' lines into the tile's bias.
 static void fold_kept(tile *result, const kept_keys *kept) {
     const tile t = *result;

@@ -143,12 +143,13 @@ static void attend_many(workspace *w, state s, int64_t first, int64_t end) {
         tokens o;
         o.keys.data = NULL;
         for (int row = 0, panel = 0; row < w->row_count; row += PANEL_ROWS, panel++) {
-            tile t = tile_of(w, row, (int)fa_min(PANEL_ROWS, w->row_count - row), &w->bands[panel]);
-            t.rows_across = true;
-            t.stride = PANEL_ROWS;
-            bool rounded = panel_rounds(w, t.band);
-            t.is_exact = !rounded;
-            for (int64_t from = key; open_part(&t, &from, stop);) {
+            tile rows = tile_of(w, row, rows_in_panel(w, panel), &w->bands[panel]);
+            rows.rows_across = true;
+            rows.stride = PANEL_ROWS;
+            bool rounded = panel_rounds(w, rows.band);
+            rows.is_exact = !rounded;
+            tile t;
+            for (int64_t from = key; open_part(&t, &rows, &from, stop);) {
                 if (!o.keys.data) load_tokens(&o, w, key, (int)(stop - key));
                 if (t.biased && w->problem->bias.data) wish_for_bias(w, row + PANEL_ROWS, key, end);
                 if (rounded)

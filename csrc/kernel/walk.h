@@ -90,12 +90,12 @@ INLINE bool advance(walk *path) {
     return path->first < path->limit;
 }
 
-INLINE void place_tile(tile *t, int64_t first, int64_t end) {
-    t->first_key = first & -2;
-    t->keys = (int)(end - t->first_key);
-    t->biased = false;
-    t->bias_is_late = false;
-    t->has_holes = false;
+// All of a panel's rows, on the keys first..end.
+INLINE tile tile_on(const tile *panel, int64_t first, int64_t end) {
+    tile t = *panel;
+    t.first_key = first & -2;
+    t.keys = (int)(end - t.first_key);
+    return t;
 }
 
 // Cuts off the keys that have no weight. False if that is all of them.
@@ -139,21 +139,21 @@ static bool prepare_tile(tile *t, const kept_keys *kept) {
 }
 
 // open_keys, for a panel whose Mask leaves gaps. `first` and `end` lie within its band.
-OUTLINE bool open_between_gaps(tile *t, int64_t *from, int64_t first, int64_t end, int gap) {
-    if (t->band->gap_first <= first && end <= t->band->gap_end) return false;
+OUTLINE bool open_between_gaps(tile *t, const tile *panel, int64_t *from, int64_t first,
+                               int64_t end, int gap) {
+    if (panel->band->gap_first <= first && end <= panel->band->gap_end) return false;
     kept_keys kept, of_fewer;
-    find_kept(&kept, t, first & -2, end);
+    find_kept(&kept, panel, first & -2, end);
     first = next_bit(&kept, kept.by_any, first, true);
     while (first < end) {
         int64_t stop = end_of_part(&kept, first, gap);
-        place_tile(t, first, stop);
+        *t = tile_on(panel, first, stop);
         first = next_bit(&kept, kept.by_any, stop, true);
         *from = first < end ? first : INT64_MAX;
         bool trimmed = t->is_exact && trim_rows(t, &kept);
         const kept_keys *holes = !t->band->line_holes ? NULL : trimmed ? &of_fewer : &kept;
         if (holes == &of_fewer) find_kept(&of_fewer, t, t->first_key, stop);
         if (prepare_tile(t, holes)) return true;
-        restore_rows(t);
     }
     return false;
 }
@@ -167,31 +167,30 @@ INLINE void drop_rows_above(tile *t) {
     t->row_count -= t->rows_above;
 }
 
-INLINE bool open_keys(tile *t, int64_t *from, int64_t end, int gap) {
-    const fa_problem *p = t->sequence->problem;
-    const fa_band *band = t->band;
+INLINE bool open_keys(tile *t, const tile *panel, int64_t *from, int64_t end, int gap) {
+    const fa_problem *p = panel->sequence->problem;
+    const fa_band *band = panel->band;
     int64_t first = fa_max(*from, band->first);
     *from = INT64_MAX;
     end = fa_min(end, band->end);
     if (first >= end) return false;
-    if (band->gaps) return open_between_gaps(t, from, first, end, gap);
-    place_tile(t, first, end);
+    if (band->gaps) return open_between_gaps(t, panel, from, first, end, gap);
+    *t = tile_on(panel, first, end);
     if (t->is_exact && t->first_key >= band->common_end) drop_rows_above(t);
     bool plain = !(p->bias.data || fa_bias_kind_of(p) || band->holes[0] || band->holes[1]);
     return plain || prepare_tile(t, NULL);
 }
 
-// Places a tile on the keys of first..end that its rows can see, and loads its bias. False if there
-// are none. It starts on an even key, which keeps bfloat16 pairs together.
-INLINE bool open_tile(tile *t, int64_t first, int64_t end) {
-    return open_keys(t, &first, end, MOST_TILE_KEYS);
+// Makes `t` a new tile, on the keys of first..end that a panel's rows can see, and loads its bias.
+// False if there are none. It starts on an even key, which keeps bfloat16 pairs together.
+INLINE bool open_tile(tile *t, const tile *panel, int64_t first, int64_t end) {
+    return open_keys(t, panel, &first, end, MOST_TILE_KEYS);
 }
 
 // The same, but the tile stops at a long gap. Call it again, with the same `from`, for the rest.
-// A part may leave out rows that see none of it. After the last part, the tile has them all again.
-INLINE bool open_part(tile *t, int64_t *from, int64_t end) {
-    restore_rows(t);
-    return open_keys(t, from, end, FA_LONG_GAP);
+// A part may leave out rows that see none of it.
+INLINE bool open_part(tile *t, const tile *panel, int64_t *from, int64_t end) {
+    return open_keys(t, panel, from, end, FA_LONG_GAP);
 }
 
 // Whether every row of an open tile is known to see every one of its keys. A bias may still hold

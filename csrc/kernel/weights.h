@@ -25,10 +25,11 @@ static size_t kept_bytes(const fa_plan *plan) {
 // Weighs the keys first..end. Returns the end of the tiles that it has kept.
 static char *keep_tiles(workspace *w, state s, int64_t first, int64_t end) {
     char *next = w->kept;
-    tile t = few_tile(w);
+    const tile rows = few_tile(w);
     walk path = walk_of(w, w->row_count, first & -2, end, FA_FEW_KEYS);
     while (advance(&path) && !fa_cancelled(w->worker)) {
-        if (!open_tile(&t, path.first, path.end)) continue;
+        tile t;
+        if (!open_tile(&t, &rows, path.first, path.end)) continue;
         FA_ASSERT(next < w->kept + kept_bytes(w->worker->job->context));
         kept_tile *kept = (kept_tile *)next;
         row_values unused_decay;
