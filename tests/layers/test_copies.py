@@ -14,10 +14,9 @@ from fastattn import layers
 from fastattn.layers import DecoderLayer, _state
 
 sys.path.append(str(Path(__file__).parents[1] / "promises"))
-from stored_objects import CACHES, OBJECTS
+from stored_objects import LAYERS, OBJECTS
 
 X, MEMORY = floats(2, 6, E), floats(2, 5, E, seed=1)
-LAYERS = [name for name in OBJECTS if name not in CACHES and name != "decoder_and_state"]
 
 
 def through_buffers(x, wrap):

@@ -8,7 +8,7 @@ import runpy
 import sys
 from unittest import mock
 
-MODULES = ["", ".reference", ".layers", ".plot", ".torch", ".transformers"]
+MODULES = ["", ".reference", ".layers", ".plot", ".torch", ".transformers", ".jax", ".flash_attn"]
 
 
 def describe(thing):

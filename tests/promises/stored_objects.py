@@ -1,12 +1,14 @@
 """The objects that a release pickles, and what is asked of each after it is opened.
 
-Only the interface of 0.1.0 is used here, so that `save.py` can run on any release.
+A name's second function must keep its meaning, because the saved results came from it.
 """
+
+import copy
 
 import numpy as np
 
 import fastattn
-from fastattn import layers
+from fastattn import GridBias, Mask, RelativeBias, layers
 
 WIDTH, HEADS, HIDDEN = 8, 2, 6
 
@@ -158,4 +160,74 @@ OBJECTS = {name: (make, use_cache) for name, make in CACHES.items()} | {
         ),
         lambda layer: [layer(IMAGE), layer.weights_at(IMAGE, (1, 2))],
     ),
+}
+LAYERS = [name for name in OBJECTS if name not in CACHES and name != "decoder_and_state"]
+
+
+def _append(cache, count, lengths=None, seed=0):
+    shape = len(cache.lengths), 2, count, 4
+    cache.append(numbers(*shape, seed=seed), numbers(*shape, seed=seed + 5), lengths)
+    return cache
+
+
+def _paged(dtype, **settings):
+    """Return whole and partly filled pages. In an integer type, the first page is rounded."""
+    cache = fastattn.KVCache(3, 2, 4, dtype=dtype, **settings)
+    return _append(_append(cache, 140, [140, 62, 0]), 2, seed=1)
+
+
+def _forked(dtype):
+    """Return two caches whose sequences share pages, within each and between them."""
+    first = _changed(_paged(dtype), "reorder", [0, 0])
+    return _append(first, 2, seed=2), _append(copy.copy(first), 2, seed=3)
+
+
+def _use_pages(*caches):
+    """Read, attend and go on. No page fills, so nothing depends on how a release rounds."""
+    results = []
+    for cache in caches:
+        q = numbers(len(cache.lengths), 4, 2, 4, seed=9)
+        results += [cache.lengths, *(x.astype(np.float32) for x in cache.read()), cache.attend(q)]
+        cache.truncate(cache.lengths - 1)
+        results += [_append(cache, 2, seed=7).attend(q), cache.lengths]
+    return results
+
+
+def _use_option(name):
+    def use(value):
+        q, k, v = (numbers(2, 2, 36, 4, seed=seed) for seed in range(3))
+        out, pullback = fastattn.attention_vjp(q, k, v, **{name: value})
+        return [out, *pullback(q, wrt=["q"]), *([value.to_dense()] if name == "mask" else [])]
+
+    return use
+
+
+_ROWS = np.arange(36)[:, None]
+MASKS = {
+    "mask_runs": lambda: (
+        Mask.from_runs(_ROWS - 3, _ROWS + 2, 36) | Mask.from_runs(0 * _ROWS, 2, 36)
+    ),
+    "mask_blocks": lambda: Mask.from_blocks(numbers(2, 3, 3) > -0.3, 12, 36, 36),
+    "mask_rule": lambda: Mask.from_rule(lambda b, h, i, j: j <= i + 9 * h, 36, 36, heads=2),
+    "mask_dense": lambda: Mask.from_dense(numbers(36, 36) > 0),
+    "mask_documents": lambda: Mask.documents(np.arange(72).reshape(2, 36) // 10),
+    "mask_neighborhood": lambda: ~Mask.neighborhood((6, 6), 3),
+}
+BIASES = {
+    "bias_relative": lambda: RelativeBias(numbers(2, 7)),
+    "bias_grid": lambda: GridBias(numbers(2, 36, 4), numbers(2, 36, 9, seed=1)),
+}
+
+# Since 0.2.0.
+OBJECTS |= {
+    "cache_float32_pages": (lambda: _paged("float32"), _use_pages),
+    "cache_bfloat16_pages": (lambda: _paged("bfloat16"), _use_pages),
+    "cache_float16_sliding": (lambda: _paged("float16", sliding_window=20), _use_pages),
+    "cache_int8": (lambda: _paged("int8"), _use_pages),
+    "cache_int4": (lambda: _paged("int4"), _use_pages),
+    "cache_int8_sliding": (lambda: _paged("int8", sliding_window=100), _use_pages),
+    "cache_float16_shared": (lambda: _forked("float16"), lambda pair: _use_pages(*pair)),
+    "cache_int4_shared": (lambda: _forked("int4"), lambda pair: _use_pages(*pair)),
+    **{name: (make, _use_option("mask")) for name, make in MASKS.items()},
+    **{name: (make, _use_option("bias")) for name, make in BIASES.items()},
 }

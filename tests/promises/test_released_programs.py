@@ -15,6 +15,7 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 RELEASES = [json.loads(path.read_text()) for path in sorted(HERE.glob("*/interface.json"))]
 NEEDS = {"plot": ["matplotlib"], "torch": ["torch"], "transformers": ["torch", "transformers"]}
+NEEDS |= {"jax": ["jax"], "flash_attn": ["torch"]}
 
 
 def released(part):
