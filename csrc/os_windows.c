@@ -34,23 +34,55 @@ static DWORD WINAPI enter_thread(void *allocated) {
     return 0;
 }
 
+// Windows divides the CPUs into groups of up to 64, and an affinity mask describes only one. This
+// is that mask if it leaves some CPU out, and otherwise 0: the process may then use every group.
+static DWORD_PTR restricted_mask(void) {
+    DWORD_PTR allowed = 0, present = 0;
+    GetProcessAffinityMask(GetCurrentProcess(), &allowed, &present);
+    return allowed == present ? 0 : allowed;
+}
+
+// Before Windows 11, a thread stays in its creator's group unless it is moved. Workers fill that
+// group first, beside the caller, and then the others in turn.
+static void choose_group(HANDLE thread, DWORD worker) {
+    WORD groups = GetActiveProcessorGroupCount();
+    GROUP_AFFINITY own;
+    if (groups < 2 || restricted_mask() || !GetThreadGroupAffinity(GetCurrentThread(), &own))
+        return;
+    DWORD place = (worker + 1) % (DWORD)fa_os_cpu_count();
+    for (WORD i = 0; i < groups; i++) {
+        WORD group = (WORD)((own.Group + i) % groups);
+        DWORD size = GetActiveProcessorCount(group);
+        if (place < size) {
+            GROUP_AFFINITY affinity = {.Group = group, .Mask = ~(KAFFINITY)0};
+            if (size < 8 * sizeof affinity.Mask) affinity.Mask = ((KAFFINITY)1 << size) - 1;
+            if (group != own.Group) SetThreadGroupAffinity(thread, &affinity, NULL);
+            return;
+        }
+        place -= size;
+    }
+}
+
 // Ctrl-C is handled on a thread that Windows starts for it, so there is nothing to block.
 bool fa_os_start_thread(fa_thread *thread, void *(*body)(void *), void *argument) {
     thread_start *start = malloc(sizeof *start);
     if (!start) return false;
     *start = (thread_start){body, argument};
     *thread = CreateThread(NULL, 0, enter_thread, start, 0, NULL);
-    if (!*thread) free(start);
-    return *thread != NULL;
+    if (!*thread) {
+        free(start);
+        return false;
+    }
+    static LONG workers;
+    choose_group(*thread, (DWORD)InterlockedIncrement(&workers) - 1);
+    return true;
 }
 
 void fa_os_after_fork(void (*in_child)(void)) { (void)in_child; }
 
 int fa_os_cpu_count(void) {
-    DWORD_PTR allowed = 0, present = 0;
-    GetProcessAffinityMask(GetCurrentProcess(), &allowed, &present);
+    DWORD_PTR allowed = restricted_mask();
     if (allowed) return __builtin_popcountll(allowed);
-    // A process that spans several groups of 64 CPUs has no mask.
     DWORD active = GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
     return active > 1 ? (int)active : 1;
 }
