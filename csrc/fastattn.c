@@ -9,12 +9,16 @@
 enum { THREAD_ELEMENTS = 1 << 16 };  // an elementwise pass over this many is worth a thread
 
 // Plans are estimated in floating point, which must raise no flag or trap in the caller.
-static bool make_plan(fa_plan *plan, const fa_problem *problem, const fa_kernels *kernels,
-                      fa_pass pass) {
-    uint64_t saved = enter_float_state();
-    bool made = fa_make_plan(plan, problem, kernels, pass);
-    restore_float_state(saved);
-    return made;
+static fa_status make_plan(fa_plan *plan, const fa_problem *problem, const fa_kernels *kernels,
+                           fa_pass pass) {
+    fa_job planning = {.runner = problem->runner};
+    fa_worker planner = {.job = &planning,
+                         .polls = problem->runner.interrupted != NULL,
+                         .float_state = enter_float_state()};
+    bool made = fa_make_plan(plan, problem, kernels, pass, &planner);
+    restore_float_state(planner.float_state);
+    if (made) return FA_OK;
+    return atomic_load(&planning.status) == FA_INTERRUPTED ? FA_INTERRUPTED : FA_NO_MEMORY;
 }
 
 bool fa_wants_threads(const fa_problem *problem) {
@@ -36,8 +40,8 @@ static fa_status run_forward(const fa_problem *problem, const fa_kernels *kernel
     fa_status status;
     do {
         fa_plan plan;
-        status = FA_NO_MEMORY;
-        if (make_plan(&plan, problem, kernels, pass)) {
+        status = make_plan(&plan, problem, kernels, pass);
+        if (status == FA_OK) {
             fa_job job = {.work = kernels->forward,
                           .context = &plan,
                           .tasks = plan.tasks,
@@ -64,8 +68,8 @@ fa_status fa_forward(const fa_problem *problem) {
 fa_status fa_backward(const fa_problem *problem) {
     const fa_kernels *kernels = fa_kernels_for(problem->arithmetic);
     fa_plan plan;
-    fa_status status = FA_NO_MEMORY;
-    if (make_plan(&plan, problem, kernels, FA_PASS_BACKWARD)) {
+    fa_status status = make_plan(&plan, problem, kernels, FA_PASS_BACKWARD);
+    if (status == FA_OK) {
         bool sinks = plan.units && problem->d_sinks.data;  // they are one more claim
         fa_job job = {.work = kernels->backward,
                       .context = &plan,
@@ -89,7 +93,8 @@ int64_t fa_list_tasks(const fa_problem *problem, bool backward, fa_task_report *
     fa_problem folded;
     if (!backward && fa_fold_beams(&folded, problem, kernels)) problem = &folded;
     fa_plan plan;
-    bool made = make_plan(&plan, problem, kernels, backward ? FA_PASS_BACKWARD : FA_PASS_FORWARD);
+    fa_pass pass = backward ? FA_PASS_BACKWARD : FA_PASS_FORWARD;
+    bool made = make_plan(&plan, problem, kernels, pass) == FA_OK;
     int64_t count = 0;
     for (int64_t number = 0; made && number < plan.tasks; number++) {
         fa_task task = fa_find_task(&plan, number);

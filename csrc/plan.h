@@ -48,6 +48,7 @@ struct fa_plan {
     const fa_problem *problem;
     const fa_kernels *kernels;
     fa_pass pass;
+    fa_worker *planner;  // only while the plan is made
     int threads;
     int64_t units, tasks;
     int64_t wave;  // this many units take turns, piece by piece
@@ -88,9 +89,9 @@ typedef struct {
     char *record;     // NULL unless the piece is one chunk of several
 } fa_task;
 
-// Release the plan whether or not this succeeds.
-bool fa_make_plan(fa_plan *plan, const fa_problem *problem, const fa_kernels *kernels,
-                  fa_pass pass);
+// False when out of memory, or if the planner's job is cancelled. Release the plan either way.
+bool fa_make_plan(fa_plan *plan, const fa_problem *problem, const fa_kernels *kernels, fa_pass pass,
+                  fa_worker *planner);
 void fa_release_plan(fa_plan *plan);
 fa_task fa_find_task(const fa_plan *plan, int64_t number);
 

@@ -220,12 +220,17 @@ int64_t fa_kept_keys(const fa_sequence *s, const fa_row *row, int64_t first, int
     const fa_structure *mask = s->problem->structure;
     fa_line line =
         fa_read_line(mask, fa_by_query(&mask->entries, s) + fa_row_offset(&mask->entries, row));
+    first = fa_next_kept(line, first, end);
     int64_t kept = 0;
-    for (int64_t key = fa_next_kept(line, first, end); key < end;) {
+    int64_t key = first;
+    for (int run = 0; run < FA_COUNTED_RUNS && key < end; run++) {
         // A short run costs about as much as a long gap would.
         int64_t stop = fa_next_hidden(line, fa_min(key + FA_LONG_GAP, end), end);
         kept += stop - key;
         key = fa_next_kept(line, stop, end);
     }
-    return kept;
+    if (key >= end) return kept;
+    // The rest of the line is taken to be as dense as its start.
+    int64_t rest = fa_max(fa_line_end(line, end) - key, 0);
+    return kept + rest * kept / (key - first);
 }

@@ -121,7 +121,7 @@ fa_band fa_describe_rows(const fa_sequence *s, int64_t kv_head, int64_t first_ro
                          fa_row *rows);
 
 // About how many of the keys first..end are computed for a query of a head, by its position and its
-// line of a Mask. It takes time in proportion to the runs. Array masks are not looked at.
+// line of a Mask. Array masks are not looked at.
 int64_t fa_kept_keys(const fa_sequence *s, const fa_row *row, int64_t first, int64_t end);
 
 #endif

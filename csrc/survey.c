@@ -40,6 +40,7 @@ typedef struct {
     fa_stretch *stretches;  // NULL in the first pass, in which lists[group].end counts
     fa_stretch *last;       // for each group, its stretch that may still grow
     int64_t *written;       // for each group
+    fa_worker *planner;
 } transposer;
 
 // Ends a group's last stretch. If the Mask changed between the passes, the list may be full.
@@ -70,13 +71,14 @@ static void add_queries(transposer *t, fa_line line, fa_stretch queries, int64_t
     }
 }
 
-static void transpose_matrix(transposer *t, const fa_problem *p, const char *entries) {
+static bool transpose_matrix(transposer *t, const fa_problem *p, const char *entries) {
     const fa_structure *mask = p->structure;
     int64_t groups = fa_blocks(p->keys, FA_GROUP_KEYS);
     memset(t->last, 0, (size_t)groups * sizeof *t->last);
     memset(t->written, 0, (size_t)groups * sizeof *t->written);
     fa_stretch queries = {0, 0};
     for (; queries.first < p->queries; queries.first = queries.end) {
+        if (fa_cancelled(t->planner)) return false;
         fa_line line = fa_read_line(mask, entries + queries.first * mask->entries.row);
         queries.end = mask->entries.row ? queries.first + 1 : p->queries;
         while (queries.end < p->queries &&
@@ -85,10 +87,11 @@ static void transpose_matrix(transposer *t, const fa_problem *p, const char *ent
         add_queries(t, line, queries, p->keys);
     }
     for (int64_t group = 0; group < groups; group++) close_stretch(t, group);
+    return true;
 }
 
-// One pass over every distinct matrix of the Mask.
-static void transpose_mask(transposer *t, const fa_problem *p, const fa_array *lists) {
+// One pass over every distinct matrix of the Mask. False if cancelled.
+static bool transpose_mask(transposer *t, const fa_problem *p, const fa_array *lists) {
     const fa_array *entries = &p->structure->entries;
     fa_batch distinct = p->batch;
     for (int axis = 0; axis < distinct.axes; axis++)
@@ -98,9 +101,11 @@ static void transpose_mask(transposer *t, const fa_problem *p, const fa_array *l
         fa_unravel(&distinct, number, index);
         for (int64_t head = 0; head < (entries->head ? p->heads : 1); head++) {
             t->lists = (void *)(fa_entry(lists, &distinct, index) + head * lists->head);
-            transpose_matrix(t, p, fa_entry(entries, &distinct, index) + head * entries->head);
+            const char *matrix = fa_entry(entries, &distinct, index) + head * entries->head;
+            if (!transpose_matrix(t, p, matrix)) return false;
         }
     }
+    return true;
 }
 
 // Turns the counts of the first pass into places, and allocates those.
@@ -115,25 +120,26 @@ static bool place_lists(fa_survey *survey, size_t count) {
     return survey->stretches;
 }
 
-static bool add_lists(fa_survey *survey, const fa_problem *p) {
+static bool add_lists(fa_survey *survey, const fa_problem *p, fa_worker *planner) {
     size_t groups = (size_t)fa_blocks(p->keys, FA_GROUP_KEYS);
     size_t bytes = (size_t)lay_out_like(&survey->lists, &p->structure->entries, p,
                                         (ptrdiff_t)(groups * sizeof(fa_stretch)));
     if (!bytes) return true;
     survey->lists.data = calloc(bytes, 1);
     transposer t = {.last = calloc(groups, sizeof *t.last),
-                    .written = calloc(groups, sizeof *t.written)};
+                    .written = calloc(groups, sizeof *t.written),
+                    .planner = planner};
     bool made = survey->lists.data && t.last && t.written;
-    if (made) transpose_mask(&t, p, &survey->lists);
+    made = made && transpose_mask(&t, p, &survey->lists);
     made = made && place_lists(survey, bytes / sizeof(fa_stretch));
     t.stretches = survey->stretches;
-    if (made) transpose_mask(&t, p, &survey->lists);
+    made = made && transpose_mask(&t, p, &survey->lists);
     free(t.last);
     free(t.written);
     return made;
 }
 
-bool fa_make_survey(fa_survey *survey, const fa_problem *p, bool backward) {
+bool fa_make_survey(fa_survey *survey, const fa_problem *p, bool backward, fa_worker *planner) {
     for (int which = 0; which < 2; which++)
         if (!add_summaries(&survey->masks[which], &p->masks[which], p, 1)) return false;
     if (fa_may_have_faint_keys(p)) {
@@ -141,7 +147,7 @@ bool fa_make_survey(fa_survey *survey, const fa_problem *p, bool backward) {
         survey->magnitudes = calloc(units, sizeof *survey->magnitudes);
         if (!survey->magnitudes || !add_summaries(&survey->bias, &p->bias, p, 2)) return false;
     }
-    return !backward || !fa_has_lines(p) || add_lists(survey, p);
+    return !backward || !fa_has_lines(p) || add_lists(survey, p, planner);
 }
 
 void fa_release_survey(fa_survey *survey) {

@@ -4,6 +4,7 @@
 
 #include <stdatomic.h>
 
+#include "pool.h"
 #include "sequence.h"
 
 // Tasks fill summaries as they need them. Each starts as zeros, and threads that work one out at
@@ -30,8 +31,10 @@ struct fa_survey {
     fa_stretch *stretches;
 };
 
-// `survey` starts as zeros. Release it whether or not this succeeds.
-bool fa_make_survey(fa_survey *survey, const fa_problem *problem, bool backward);
+// `survey` starts as zeros. False when out of memory, or if the planner's job is cancelled. Release
+// it either way.
+bool fa_make_survey(fa_survey *survey, const fa_problem *problem, bool backward,
+                    fa_worker *planner);
 void fa_release_survey(fa_survey *survey);
 
 // Skips back over queries that see none of the keys first_key..end_key in this KV head. Returns a

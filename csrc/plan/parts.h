@@ -27,7 +27,7 @@ int fa_threads_for(double cost, int most);
 // plan.c
 // The keys that positions leave to any of a sequence's rows, from a multiple of `step` on.
 void fa_keys_in_reach(const fa_subject *subject, int64_t step, int64_t *first, int64_t *end);
-// This, and each function below that adds to a plan, is false when out of memory.
+// This, and each function below that adds to a plan, is false when out of memory or cancelled.
 bool fa_add_piece(fa_plan *plan, const fa_piece *piece);
 
 // forward.c

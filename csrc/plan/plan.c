@@ -60,6 +60,7 @@ void fa_keys_in_reach(const fa_subject *subject, int64_t step, int64_t *first, i
 }
 
 bool fa_add_piece(fa_plan *plan, const fa_piece *piece) {
+    if (fa_cancelled(plan->planner)) return false;
     if (plan->count == plan->capacity) {
         fa_piece *larger = malloc(2 * (size_t)plan->count * sizeof *larger);
         if (!larger) return false;
@@ -96,6 +97,7 @@ static bool cut_sequences(fa_plan *plan, int64_t sequences, bool own) {
     subject.own = own;
     double total = 0;
     for (int64_t number = 0; p->runner.threads > 1 && number < sequences; number++) {
+        if (fa_cancelled(plan->planner)) return false;
         open_subject(&subject, plan, number);
         total += subject.whole.cost * (double)plan->units;
     }
@@ -103,17 +105,20 @@ static bool cut_sequences(fa_plan *plan, int64_t sequences, bool own) {
         plan->threads = fa_threads_for(total * (backward ? BACKWARD_COST : 1), p->runner.threads);
     subject.share = total / plan->threads;
     for (int64_t number = 0; number < sequences; number++) {
+        if (number && fa_cancelled(plan->planner)) return false;
         open_subject(&subject, plan, number);
         if (!(backward ? fa_cut_backward : fa_cut_forward)(plan, &subject)) return false;
     }
     return true;
 }
 
-bool fa_make_plan(fa_plan *plan, const fa_problem *p, const fa_kernels *kernels, fa_pass pass) {
+bool fa_make_plan(fa_plan *plan, const fa_problem *p, const fa_kernels *kernels, fa_pass pass,
+                  fa_worker *planner) {
     memset(plan, 0, offsetof(fa_plan, first_pieces));
     plan->problem = p;
     plan->kernels = kernels;
     plan->pass = pass;
+    plan->planner = planner;
     plan->threads = 1;
     if (pass == FA_PASS_FORWARD) plan->products = fa_choose_products(p, kernels);
     plan->pieces = plan->first_pieces;
@@ -125,7 +130,7 @@ bool fa_make_plan(fa_plan *plan, const fa_problem *p, const fa_kernels *kernels,
     bool each = p->query_starts || (differ && plans_each(plan));
     int64_t sequences = each ? entries : 1;
     plan->units = entries / sequences * p->kv_heads;
-    if (!fa_make_survey(&plan->survey, p, pass == FA_PASS_BACKWARD)) return false;
+    if (!fa_make_survey(&plan->survey, p, pass == FA_PASS_BACKWARD, planner)) return false;
     // Where sums follow the pieces, those must be the same beside any other batch entries.
     bool fixed = pass == FA_PASS_BACKWARD && fa_wants_bias_gradient(p);
     if (!cut_sequences(plan, sequences, each || !(differ || fixed))) return false;

@@ -6,6 +6,9 @@ enum {
     // A gap of this many keys costs more to compute than the start of another tile does.
     FA_LONG_GAP = 32,
 
+    // The planner counts this many runs of a row to price it, and extrapolates from there.
+    FA_COUNTED_RUNS = 256,
+
     // A tile at the edge of a band goes strip by strip if that leaves at most this share of its
     // work. With narrower vectors, panels are narrow too, and a strip's product is slow.
     FA_STRIP_PERCENT = 75,

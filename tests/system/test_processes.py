@@ -150,7 +150,7 @@ def test_ctrl_c(threads):
         press_ctrl_c()
 
     kinds = ["many", "few", "one query", "dense mask", "weights", "additive", "packed", "backward"]
-    for kind in kinds:
+    for kind in [*kinds, "interleaved", "interleaved backward"]:
         call, finger = endless(kind, threads), threading.Thread(target=press_soon)
         with pytest.raises(KeyboardInterrupt):
             finger.start()

@@ -32,22 +32,27 @@ def ones(*shape):
 def endless(kind, threads):
     """Return a call that would compute for many seconds, in little memory."""
     x, keys, wide = ones(2**17, 16), ones(2**24, 16), ones(2**12, 2**13)
-    if kind == "backward":
+    options = {"threads": threads}
+    if "interleaved" in kind:  # planning alone would take seconds
+        x = ones(2**20, 4)
+        options["mask"] = fastattn.Mask.documents(np.arange(len(x)) % 2)
+    if "backward" in kind:
         # Made-up results of a forward pass, since the real one would take as long.
         saved = x, np.ones((len(x), 2), F32), x, None
         gradients = *(np.zeros(x.shape, F32) for _ in "qkv"), None, None
-        return lambda: _core.backward(x, x, x, {"threads": threads}, *saved, *gradients)
+        return lambda: _core.backward(x, x, x, options, *saved, *gradients)
     mask = np.lib.stride_tricks.sliding_window_view(np.ones(2**18 - 1, bool), 2**17)
-    function, arguments, options = {
+    function, arguments, more = {
         "many": (fastattn.attention, (x, keys, keys), {}),
         "few": (fastattn.attention, (ones(2**10, 1, 1, 16), keys, keys), {}),
         "one query": (fastattn.attention, (x[:1], *[ones(2**34, 16)] * 2), {}),
         "dense mask": (fastattn.attention, (ones(2, *x.shape), x, x), {"mask": mask}),
+        "interleaved": (fastattn.attention, (x, x, x), {}),
         "weights": (fastattn.attention_weights, (wide, wide), {}),
         "additive": (fastattn.additive_attention, (x, keys, keys, x[0]), {}),
         "packed": (fastattn.attention_varlen, (*[x[:, None]] * 3, [0, 5, len(x)]), {}),
     }[kind]
-    return lambda: function(*arguments, threads=threads, **options)
+    return lambda: function(*arguments, **options, **more)
 
 
 def start_daemon(call):
