@@ -170,20 +170,29 @@ static fa_status grow_sequence(wave *w, fa_cache *cache, int64_t sequence, const
 }
 
 // A broadcast array can ask for more than the machine has. One request for all of it is refused at
-// once, where requests for its pages would be granted until the process is killed.
+// once, where requests for its pages would be granted until the process is killed. Only the tokens
+// that are written count, since the rest of a page takes no memory until then.
 static bool could_fit(const fa_cache *cache, const fa_tokens *tokens) {
     const fa_cache_format *f = &cache->format;
-    if (tokens->count < FA_WAVE_PAGES * FA_PAGE_TOKENS) return true;
-    int64_t pages = 0;
-    int64_t bytes;
+    int64_t written = 0;
+    int64_t newest = 0;  // these stay floats in a coded cache
     for (int64_t b = 0; b < cache->batch; b++) {
         int64_t count = tokens->counts ? tokens->counts[b] : tokens->count;
         if (count > INT64_MAX / 2 - cache->lengths[b]) return false;
-        if (__builtin_add_overflow(pages, count / FA_PAGE_TOKENS, &pages)) return false;
+        int64_t in_last_page = cache->lengths[b] % FA_PAGE_TOKENS;
+        if (count && in_last_page && fa_is_shared(&cache->lists[b])) count += in_last_page;
+        if (__builtin_add_overflow(written, count, &written)) return false;
+        newest += fa_min(count, FA_FLOAT_TOKENS);
     }
-    int64_t each = (int64_t)page_bytes(f, f->coding) + FA_PAGE_SLACK;
-    if (__builtin_mul_overflow(pages, each, &bytes)) return false;
-    void *volatile block = malloc((size_t)bytes + 1);
+    int64_t each_newest = (int64_t)page_bytes(f, false) / FA_PAGE_TOKENS;
+    int64_t each = f->coding ? (int64_t)page_bytes(f, true) / FA_PAGE_TOKENS : each_newest;
+    size_t bytes, newest_bytes;
+    if (__builtin_mul_overflow(written - newest, each, &bytes) ||
+        __builtin_mul_overflow(newest, each_newest, &newest_bytes) ||
+        __builtin_add_overflow(bytes, newest_bytes, &bytes))
+        return false;
+    if (bytes < FA_LARGE_APPEND_BYTES) return true;
+    void *volatile block = malloc(bytes);
     bool fits = block != NULL;
     free(block);
     return fits;

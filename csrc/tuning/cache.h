@@ -23,6 +23,9 @@ enum {
     // span this many of them, or that would waste too much.
     FA_HUGE_LEAST_OS_PAGES = 8,
 
+    // An append that writes this many bytes first asks whether the machine could hold them.
+    FA_LARGE_APPEND_BYTES = 64 << 20,
+
     // Copying this many elements pays for waking one more thread.
     FA_COPY_ELEMENTS_PER_THREAD = 1 << 16,
 };
