@@ -60,7 +60,7 @@ typedef struct {
 } fa_task_report;
 
 // Describes up to `capacity` tasks, in the order that threads take them, and says how many threads
-// would. Returns the number of tasks, or -1 when out of memory.
+// would. Returns the number of tasks, or -1 when out of memory or interrupted.
 int64_t fa_list_tasks(const fa_problem *problem, bool backward, fa_task_report *reports,
                       int64_t capacity, int *threads);
 
@@ -75,6 +75,19 @@ typedef struct {
 } fa_copy_problem;
 
 fa_status fa_copy(const fa_copy_problem *problem);
+
+enum { FA_MAX_DIMS = FA_MAX_AXES + 3 };
+
+// An array with any axes. Strides are in bytes.
+typedef struct {
+    const char *data;
+    int axes, item_bytes;
+    int64_t sizes[FA_MAX_DIMS];
+    ptrdiff_t strides[FA_MAX_DIMS];
+} fa_strided;
+
+// Mixes the array's bytes into `*checksum`. The result does not depend on the threads.
+fa_status fa_checksum(const fa_strided *array, const fa_runner *runner, uint64_t *checksum);
 
 // Passes over a dense matrix of one type, for the layers around attention.
 // fa_activate:  out = activation(x + bias).

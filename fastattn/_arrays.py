@@ -42,20 +42,41 @@ def bfloat16() -> np.dtype[Any]:
     return dtype
 
 
+def loaded_class(module: str, name: str) -> Any:
+    """Return a class for `isinstance` without importing it, or () while it has no instances.
+
+    Another thread may be importing the module, which is then in `sys.modules` but incomplete.
+    """
+    return getattr(sys.modules.get(module), name, ())
+
+
 def export(name: str, x: Any) -> object:
-    """Return the DLPack capsule of an array from another library."""
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(x, torch.Tensor):
-        x = _plain_tensor(name, x, torch)
+    """Return the DLPack capsule of an array from another library, or else a NumPy array."""
+    if isinstance(x, loaded_class("torch", "Tensor")):
+        x = _plain_tensor(name, x, sys.modules["torch"])
     try:
         if not hasattr(x, "__dlpack_device__") or x.__dlpack_device__()[0] in _CPU_DEVICES:
             try:
-                return x.__dlpack__(max_version=(1, 0))
+                capsule = x.__dlpack__(max_version=(1, 0))
             except TypeError:
-                return x.__dlpack__()
+                capsule = x.__dlpack__()
+            if type(capsule) is np.ndarray:
+                raise TypeError("__dlpack__() gave an array, not a capsule")
+            return capsule
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, BufferError) and isinstance(x, loaded_class("jax", "Array")):
+            return _gathered(name, x)
         raise TypeError(f"{name} cannot be read through DLPack: {error}") from error
     raise not_on_cpu(name)
+
+
+def _gathered(name: str, x: Any) -> NDArray[Any]:
+    """Read a JAX array that lies on several devices, which DLPack cannot describe."""
+    if any(device.platform != "cpu" for device in x.devices()):
+        raise not_on_cpu(name)
+    array = as_numpy(name, x).view()
+    array.flags.writeable = False  # so that it is refused as `out`
+    return array
 
 
 def _plain_tensor(name: str, x: Any, torch: Any) -> Any:
@@ -79,8 +100,7 @@ def _plain_tensor(name: str, x: Any, torch: Any) -> Any:
 
 def as_numpy(name: str, x: object) -> NDArray[Any]:
     """Return a plain array of a supported type, in the machine's byte order."""
-    masked = sys.modules.get("numpy.ma")
-    if masked is not None and isinstance(x, masked.MaskedArray):
+    if isinstance(x, loaded_class("numpy.ma.core", "MaskedArray")):
         raise TypeError(
             f"{name} is a masked array, whose mask would be ignored: "
             "pass its data, and hide keys with the mask argument"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
@@ -58,8 +57,8 @@ class KVCache:
     ((1, 2, 1, 8), array([6]))
     """
 
-    # Replaced whole, as the last step of a change, so an error or Ctrl-C leaves no half of one.
-    _contents: _core.Contents
+    # A change replaces the cell's contents as its last step, so an error leaves no half of one.
+    _cell: _core.Cell
 
     def __init__(
         self,
@@ -74,27 +73,27 @@ class KVCache:
     ) -> None:
         if capacity is not None:
             _size("capacity", capacity, 0)
-        self._contents = _empty(batch, kv_heads, head_dim, value_dim, dtype, sliding_window)
+        self._cell = _core.Cell(_empty(batch, kv_heads, head_dim, value_dim, dtype, sliding_window))
 
     @property
     def lengths(self) -> _Integers:
         """The number of tokens in each sequence, freed ones included, as a fresh array."""
-        return self._contents.lengths
+        return self._cell.contents.lengths
 
     @property
     def nbytes(self) -> int:
         """The bytes of the pages in use, each counted once."""
-        return self._contents.nbytes
+        return self._cell.contents.nbytes
 
     @property
     def dtype(self) -> str:
         """The name of the storage type."""
-        return self._contents.format[3]
+        return self._cell.contents.format[3]
 
     @property
     def sliding_window(self) -> int | None:
         """The most keys that a query sees, up to and including its own."""
-        return self._contents.format[4] or None
+        return self._cell.contents.format[4] or None
 
     def append(
         self, k: Input, v: Input, lengths: Input | None = None, *, layout: CacheLayout = "HLD"
@@ -112,7 +111,7 @@ class KVCache:
             With "LHD", the tokens come before the heads. With "packed", the arrays are
             (lengths.sum(), kv_heads, features), sequence after sequence.
         """
-        self._contents = self._contents.append(k, v, lengths, layout)
+        self._cell.append(k, v, lengths, layout)
 
     def attend(
         self,
@@ -138,9 +137,9 @@ class KVCache:
     ) -> Any:
         """Attend to the cache, causally by default.
 
-        Query ``i`` is token ``i`` of the last `append`, and its padding rows give 0. With another
-        number of queries, or straight after `truncate`, a call that uses positions needs
-        `q_offset`.
+        Without `q_offset`, query ``i`` is token ``i`` of the last `append`, and its padding rows
+        give 0. With another number of queries, or straight after `truncate`, a call that uses
+        positions needs `q_offset`. A call that gives it has no padding rows.
 
         Parameters
         ----------
@@ -155,7 +154,7 @@ class KVCache:
         """
         options = (causal, scale, mask, key_mask, bias, window, q_offset, softcap, alibi_slopes,
                    sinks, dropout, seed, layout, precision, return_lse, out, threads)  # fmt: skip
-        return self._contents.attend(q, options, _ORDER)
+        return self._cell.attend(q, options, _ORDER)
 
     def truncate(self, lengths: Input) -> None:
         """Drop tokens from the end of each sequence, such as rejected drafts, and free their pages.
@@ -167,7 +166,7 @@ class KVCache:
             `sliding_window`, none may be so low that the next token would see a freed one; undoing
             the last `append` and cutting to 0 always work.
         """
-        self._contents = self._contents.truncate(lengths)
+        self._cell.truncate(lengths)
 
     def reorder(self, indices: Input) -> None:
         """Gather sequences, as beam search does. No token is copied.
@@ -177,32 +176,36 @@ class KVCache:
         indices : sequence of int
             They may repeat, and their count is the new batch size.
         """
-        self._contents = self._contents.reorder(indices)
+        self._cell.reorder(indices)
 
     def read(self) -> tuple[Result, Result]:
         """Return copies of the keys and the values, as (batch, kv_heads, lengths.max(), features).
 
         Padding and freed tokens are zeros. An integer cache gives float32.
         """
-        return self._contents.read()
+        return self._cell.contents.read()
 
     def __copy__(self) -> Self:
         """Return an independent cache, which shares each page until one of the two writes to it."""
         clone = object.__new__(type(self))
-        vars(clone).update(vars(self), _contents=self._contents.copy())
+        vars(clone).update(vars(self), _cell=_core.Cell(self._cell.contents.copy()))
         return clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         clone = memo[id(self)] = self.__copy__()
-        others = {name: x for name, x in vars(self).items() if name != "_contents"}
+        others = {name: x for name, x in vars(self).items() if name != "_cell"}
         vars(clone).update(copy.deepcopy(others, memo))
         return clone
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_contents": _cache_pickle.save(self._contents)}
+        state = vars(self) | {"_contents": _cache_pickle.save(self._cell.contents)}
+        del state["_cell"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _contents=_cache_pickle.load(state.get("_contents"), _empty))
+        contents = _cache_pickle.load(state.get("_contents"), _empty)
+        vars(self).update(state, _cell=_core.Cell(contents))
+        del vars(self)["_contents"]
 
     def __repr__(self) -> str:
         return f"<KVCache of {self.dtype}, lengths {self.lengths}>"
@@ -210,23 +213,27 @@ class KVCache:
 
 def cache_attend(cache: KVCache, q: object, options: dict[str, Any]) -> None:
     """Fill ``options["out"]``, of any float type. No option has a default, not even "causal"."""
-    cache._contents.attend_into(q, options)
+    cache._cell.contents.attend_into(q, options)
 
 
 def cache_weights(cache: KVCache, q: Input, **options: Any) -> Result:
     """Return the weights of the same call to `attend`."""
-    return cache._contents.weights(q, {"causal": True, **options})
+    return cache._cell.contents.weights(q, {"causal": True, **options})
 
 
 @contextlib.contextmanager
 def undone_on_error(cache: KVCache) -> Iterator[None]:
-    """Put the cache back if a block fails. `truncate` would leave pages rounded or freed."""
-    contents = cache._contents
-    try:
-        yield
-    except BaseException:
-        cache._contents = contents
-        raise
+    """Keep other threads' changes out of a block, and put the cache back if the block fails.
+
+    `truncate` would leave pages rounded or freed.
+    """
+    with cache._cell.lock():
+        contents = cache._cell.contents
+        try:
+            yield
+        except BaseException:
+            cache._cell.contents = contents
+            raise
 
 
 class _Contents(NamedTuple):
@@ -270,11 +277,10 @@ def _size(name: str, x: object, least: int, most: int = 2**62) -> int:
 
 def type_name(dtype: Any) -> str:
     """Return the name of a storage type that is given in any way."""
-    torch = sys.modules.get("torch")
     name = None
     if isinstance(dtype, str) and dtype in _core.CACHE_TYPES:
         name = str(dtype)
-    elif torch is not None and isinstance(dtype, torch.dtype):
+    elif isinstance(dtype, _arrays.loaded_class("torch", "dtype")):
         name = str(dtype).removeprefix("torch.")
     elif dtype is not None:
         with contextlib.suppress(TypeError, ValueError):

@@ -25,6 +25,7 @@ include "_cython/paged.pxi"
 include "_cython/cache.pxi"
 include "_cython/elementwise.pxi"
 include "_cython/merge.pxi"
+include "_cython/vjp.pxi"
 
 MOST_FEATURES = <int>FA_MAX_FEATURES
 
@@ -90,15 +91,6 @@ cdef object run_weights(Problem p, object rows):
     return out.owner
 
 
-def attention_with_stats(q, k, v, dict options not None):
-    """Return the result, and each row's maximum and sum, which `gradients` needs."""
-    cdef Problem p = describe(q, k, v, from_dict(options), True)
-    cdef Array out = allocate(p.shape_with(p.c.value_features), p.kind, False)
-    cdef Array stats = allocate(p.shape_with(2), p.c.arithmetic, False)
-    run_forward(p, out, None, stats)
-    return out.owner, stats.owner
-
-
 def forward(q, k, v, dict options not None, out, lse, stats):
     """Fill arrays that the caller has allocated. `lse` and `stats` may be None.
 
@@ -158,17 +150,6 @@ cdef int run_backward(Problem p, out, stats, d_out, d_lse, dict wanted) except -
             overwrite(gradient, totals[name], c.runner)
 
 
-def gradients(q, k, v, dict options not None, out, stats, d_out, names):
-    """Return a dict of new arrays: the gradients of the inputs with these names."""
-    cdef Problem p = describe(q, k, v, from_dict(options), True)
-    cdef dict wanted = {
-        part: allocate(p.inputs[part].shape, (<Array>p.inputs[part]).kind, False)
-        for name in names for part in inputs_of(p, name)
-    }
-    run_backward(p, out, stats, d_out, None, wanted)
-    return {name: join_gradient(p, name, [wanted[part].numpy() for part in inputs_of(p, name)]) for name in names}
-
-
 def backward(q, k, v, dict options not None, out, stats, d_out, d_lse, dq, dk, dv, d_bias, d_sinks):
     """Overwrite gradients that the caller has allocated. Any of them, and `d_lse`, may be None."""
     cdef Problem p = describe(q, k, v, from_dict(options), True)
@@ -197,6 +178,7 @@ def plan(q, k, v, dict options not None, bint of_backward=False):
     """Return the threads that a call would use, and its tasks as dicts, in their order."""
     cdef Problem p = describe(q, k, v, from_dict(options), True)
     cdef int threads
+    p.c.runner.interrupted = NULL
     cdef int64_t count = max(fa_list_tasks(&p.c, of_backward, NULL, 0, &threads), 0)
     cdef Array memory = allocate((count, sizeof(fa_task_report)), FA_BOOL, False)
     cdef fa_task_report *reports = <fa_task_report *>memory.data

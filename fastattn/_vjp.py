@@ -57,7 +57,7 @@ def attention_vjp(
     pullback : callable
         ``pullback(d_out, wrt=("q", "k", "v"))`` returns a tuple of gradients in the order of
         `wrt`, which may also name "bias" and "sinks". Each has its input's shape and type. It can
-        be called again, as long as the inputs and `out` are unchanged.
+        be called again. It raises ValueError if an input has changed since this call.
 
     Examples
     --------
@@ -71,7 +71,8 @@ def attention_vjp(
     options = dict(locals())
     if seed is None:
         options["seed"] = _core.fresh_seed()  # once, so that both passes drop the same weights
-    out, stats = _core.attention_with_stats(q, k, v, options)
+    call = _core.SavedCall(q, k, v, options)
+    out = call.forward()
 
     def pullback(d_out: Input, wrt: Sequence[str] = ("q", "k", "v")) -> tuple[Result, ...]:
         if isinstance(wrt, str) or not isinstance(wrt, Sequence):
@@ -81,7 +82,7 @@ def attention_vjp(
                 raise ValueError(f"wrt holds {describe(name)}, but may only name {_DIFFERENTIABLE}")
             if options[name] is None:
                 raise ValueError(f"wrt names {name!r}, but the call had no {name}")
-        gradients = _core.gradients(q, k, v, options, out, stats, d_out, wrt)
+        gradients = call.gradients(d_out, wrt)
         return tuple(gradients[name] for name in wrt)
 
     return out, pullback

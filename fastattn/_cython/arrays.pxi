@@ -164,7 +164,9 @@ cpdef Array read(str name, object x):
         if PyCapsule_IsValid(x, "dltensor") or PyCapsule_IsValid(x, "dltensor_versioned"):
             return from_capsule(name, x, True)
         if not isinstance(x, ndarray) and hasattr(x, "__dlpack__"):
-            return from_capsule(name, _arrays.export(name, x), False)
+            x = _arrays.export(name, x)
+            if type(x) is not ndarray:
+                return from_capsule(name, x, False)
         x = _arrays.as_numpy(name, x)
     dtype = x.dtype
     if dtype is FLOAT32:

@@ -55,6 +55,7 @@ CACHE_TYPES = {
     "int4": (<int>FA_FLOAT32, <int>FA_CODED_INT4),
 }
 PAGE_TOKENS = <int>FA_PAGE_TOKENS
+cdef object new_rlock = threading.RLock
 
 
 def live_pages():
@@ -120,8 +121,8 @@ def empty_contents(int64_t batch, int64_t kv_heads, int features, int value_feat
 cdef class Contents:
     """What a KVCache holds. It never changes: each change returns another, which shares its pages.
 
-    No two KVCache objects have the same Contents, since an append may write where only the
-    Contents that it starts from has a page.
+    Only one append at a time may start from it, since an append may write where only the Contents
+    that it starts from has a page. A Cell sees to that.
     """
 
     cdef fa_cache *c
@@ -176,7 +177,7 @@ cdef class Contents:
             + (": (lengths.sum(), kv_heads, features)" if form == PACKED else "")
         )
 
-    def append(self, k, v, lengths, layout):
+    cpdef Contents append(self, k, v, lengths, layout):
         cdef fa_cache_format *f = &self.c.format
         cdef Form form = cache_form(layout)
         cdef Array keys = operand("k", k), values = operand("v", v), counts
@@ -231,7 +232,7 @@ cdef class Contents:
             f"which an {self.type_name()} cache cannot store: use a float dtype"
         )
 
-    def truncate(self, lengths):
+    cdef Contents truncate(self, lengths):
         cdef Array given = one_for_each(lengths, self.c.batch)
         cdef const int64_t *ends = <const int64_t *>given.data
         cdef int64_t b
@@ -248,7 +249,7 @@ cdef class Contents:
     cdef inline int64_t freed(self, int64_t sequence) noexcept:
         return self.c.lists[sequence].first * FA_PAGE_TOKENS
 
-    def reorder(self, indices):
+    cdef Contents reorder(self, indices):
         cdef Array given = from_numpy("indices", integers("indices", indices), FA_INT64)
         cdef int64_t *picked = <int64_t *>given.data
         cdef int64_t i, batch = self.c.batch
@@ -278,10 +279,6 @@ cdef class Contents:
         check(status)
         return k.owner, v.owner
 
-    def attend(self, q, tuple values not None, bytes order not None):
-        cdef Options options = from_tuple(values, order)
-        return run_attention(describe_cached(q, self, options, True), options)
-
     def attend_into(self, q, dict given not None):
         """Fill the option "out", which may have any float type no wider than the arithmetic."""
         cdef Problem p = describe_cached(q, self, from_dict(given), True)
@@ -292,6 +289,65 @@ cdef class Contents:
 
     def weights(self, q, dict given not None):
         return run_weights(describe_cached(q, self, from_dict(given), False), given.get("rows"))
+
+
+@cython.final
+cdef class Cell:
+    """Holds a KVCache's Contents, and lets one thread at a time replace them. Readers take no lock."""
+
+    cdef public Contents contents
+    cdef object rlock
+    cdef int64_t generation  # of the process that made the lock
+    cdef bint changing
+
+    def __cinit__(self, Contents contents not None):
+        self.contents = contents
+
+    cpdef object lock(self):
+        """A child process gets a new one, since the thread that held the old one is gone."""
+        if self.generation != generation:
+            fresh = new_rlock()
+            if self.generation != generation:  # making it may have let another thread run
+                self.rlock, self.generation, self.changing = fresh, generation, False
+        return self.rlock
+
+    cdef object begin(self):
+        lock = self.lock()
+        lock.acquire()
+        if self.changing:
+            lock.release()
+            raise RuntimeError("this KVCache cannot be changed from within one of its own changes")
+        self.changing = True
+        return lock
+
+    cdef int end(self, object lock) except -1:
+        self.changing = False
+        lock.release()
+
+    def append(self, k, v, lengths, layout):
+        lock = self.begin()
+        try:
+            self.contents = self.contents.append(k, v, lengths, layout)
+        finally:
+            self.end(lock)
+
+    def truncate(self, lengths):
+        lock = self.begin()
+        try:
+            self.contents = self.contents.truncate(lengths)
+        finally:
+            self.end(lock)
+
+    def reorder(self, indices):
+        lock = self.begin()
+        try:
+            self.contents = self.contents.reorder(indices)
+        finally:
+            self.end(lock)
+
+    def attend(self, q, tuple values not None, bytes order not None):
+        cdef Options options = from_tuple(values, order)
+        return run_attention(describe_cached(q, self.contents, options, True), options)
 
 
 include "cache_attend.pxi"

@@ -3,6 +3,7 @@
 cdef extern from "sequence.h" nogil:
     int64_t fa_batch_size(const fa_batch *)
     void fa_unravel(const fa_batch *, int64_t, int64_t *)
+    char *fa_entry(const fa_array *, const fa_batch *, const int64_t *)
     int64_t fa_integer(const fa_array *, const fa_batch *, const int64_t *, int64_t)
 
 cdef tuple OPEN_WINDOW = (None, None)
@@ -84,7 +85,6 @@ cdef bint is_padded(const fa_cache *c) noexcept:
 
 
 cdef Problem describe_cached(q, Contents contents, Options options, bint has_values):
-    """The caller keeps `contents` alive until the problem has run."""
     cdef const fa_cache *c = contents.c
     cdef bint packed = options.has(LAYOUT) and cache_form(options.get(LAYOUT)) == PACKED
     if packed:
@@ -93,6 +93,7 @@ cdef Problem describe_cached(q, Contents contents, Options options, bint has_val
         options.values[<int>CU_SEQLENS_Q] = <PyObject *>boundaries
         options.owner = (options.owner, boundaries)
     cdef Problem p = describe_pages(q, pages_in(contents), options, has_values)
+    p.owner = contents
     repeat_lists(p, c)
     cdef bint newest = packed or p.c.queries == c.appended  # the queries are the last append's
     cdef bint placed = options.get(Q_OFFSET) is not None
@@ -105,7 +106,7 @@ cdef Problem describe_cached(q, Contents contents, Options options, bint has_val
     give_each_sequence(&p.c.kv_lengths, &p.c, c, c.lengths)
     if newest and not placed:
         give_each_sequence(&p.c.offsets, &p.c, c, c.starts)
-    if newest and not packed and is_padded(c):
+    if newest and not placed and not packed and is_padded(c):
         give_each_sequence(&p.c.q_lengths, &p.c, c, c.counts)
     if c.format.window:
         p.c.left = min(p.c.left, c.format.window - 1) if p.c.has_left else c.format.window - 1

@@ -29,6 +29,7 @@ cdef class Problem:
     cdef Form form
     cdef int ndim, kind  # of the result
     cdef dict inputs  # by name; they stay alive as long as this does
+    cdef object owner  # of a KVCache's pages
     cdef int64_t offset, length  # q_offset and kv_lengths, when they are plain numbers
 
     # Where an operand of `ndim` axes has its heads and its tokens, counted from the end.

@@ -7,13 +7,17 @@ cdef object chosen_threads = None
 cdef unsigned long main_thread = threading.main_thread().ident
 
 
-def _adopt_thread():
-    global main_thread
+cdef int64_t generation = 1  # grows in the child of each fork
+
+
+def _begin_child():
+    global main_thread, generation
     main_thread = PyThread_get_thread_ident()
+    generation += 1
 
 
 if hasattr(os, "register_at_fork"):  # Windows has no fork
-    os.register_at_fork(after_in_child=_adopt_thread)
+    os.register_at_fork(after_in_child=_begin_child)
 fa_init()
 
 

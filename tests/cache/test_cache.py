@@ -367,8 +367,29 @@ def test_a_signal_during_a_long_append_changes_nothing():
     assert_same(contents(cache, 4), contents(filled(), 4))
 
 
-def test_more_tokens_than_memory_are_refused_at_once():
+@pytest.mark.parametrize("queries", [2, 3, 4])
+def test_a_call_that_gives_q_offset_has_no_padding_rows(queries):
+    q, k, v = inputs(L=queries, S=3)
+    cache = fastattn.KVCache(2, 1, 20)
+    cache.append(k, v, lengths=[3, 1])
+    for causal in (False, True):
+        dense = Dense(q, k, v, causal=causal, q_offset=0, kv_lengths=[3, 1])
+        got = cache.attend(q, causal=causal, q_offset=0)
+        assert_within(got, dense.out, dense.out_error("generic"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int4"])
+@pytest.mark.parametrize(
+    "shape", [(100_000, 800, 1000), (100_000, 8000, 30), (1, 2**20, 16_000)], ids=str
+)
+def test_an_append_that_cannot_fit_fails_at_once(shape, dtype):
     cache, x = filled(), np.broadcast_to(np.float32(1), (2, 2, 2**50, 4))
     with pytest.raises(MemoryError):
         cache.append(x, x)
     assert_same(contents(cache, 4), contents(filled(), 4))
+
+    x = np.broadcast_to(np.float32(1), (*shape, 2**12))
+    cache = fastattn.KVCache(*shape[:2], 2**12, dtype=dtype)
+    with pytest.raises(MemoryError):
+        cache.append(x, x)
+    assert not cache.lengths.any()

@@ -193,7 +193,7 @@ class CacheMachine(RuleBasedStateMachine):
         in_use = {
             page.address
             for model in self.models
-            for own in _core.pages_of(model.cache._contents)
+            for own in _core.pages_of(model.cache._cell.contents)
             for page in own
         }
         assert _core.live_pages() - self.pages_before <= len(in_use)

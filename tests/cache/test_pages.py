@@ -28,7 +28,7 @@ def grow(cache, n, seed=0):
 
 
 def addresses(cache):
-    return [[page.address for page in own] for own in _core.pages_of(cache._contents)]
+    return [[page.address for page in own] for own in _core.pages_of(cache._cell.contents)]
 
 
 def test_nbytes_follows_the_tokens_and_not_the_capacity():

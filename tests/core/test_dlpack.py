@@ -1,10 +1,13 @@
 """Arrays of other libraries are read in place, through DLPack."""
 
 import gc
+import importlib.util
 import sys
+import types
 
 import numpy as np
 import pytest
+from children import run
 from foreign import Exporter, tensor
 from support import (
     F32,
@@ -232,3 +235,31 @@ def test_a_jax_array_is_never_written_to(jax):
     x, out = normal(4, 4), jax.device_put(np.zeros((4, 4), F32))
     with pytest.raises((TypeError, ValueError), match=r"\bout\b"):
         fastattn.attention(x, x, x, out=out)
+
+
+@pytest.mark.parametrize("name", ["numpy.ma", "numpy.ma.core", "torch", "jax"])
+def test_a_module_that_another_thread_is_still_importing(name, monkeypatch):
+    q, k, v = inputs()
+    want = fastattn.attention(q, k, v, kv_lengths=3)
+    monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    assert_same(fastattn.attention(Exporter(q), k, v, kv_lengths=[3]), want)
+    assert fastattn.KVCache(1, 1, 8, dtype=np.float16).dtype == "float16"
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
+def test_a_jax_array_on_two_devices():
+    code = """
+import fastattn, jax, numpy as np, pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+mesh = Mesh(np.array(jax.devices("cpu")), ("batch",))
+for spec, dtype in ((PartitionSpec("batch"), "float32"), (PartitionSpec(), jax.numpy.bfloat16)):
+    q = np.random.default_rng(0).normal(size=(2, 1, 5, 8)).astype(dtype)
+    x, lengths = (jax.device_put(a, NamedSharding(mesh, spec)) for a in (q, np.array([5, 2])))
+    assert len(x.devices()) == 2
+    want = fastattn.attention(q, q, q, kv_lengths=[5, 2])
+    assert (fastattn.attention(x, x, x, kv_lengths=lengths) == want).all()
+    with pytest.raises(ValueError, match="out is read-only"):
+        fastattn.attention(q, q, q, out=x)
+"""
+    run(code, XLA_FLAGS="--xla_force_host_platform_device_count=2", JAX_PLATFORMS="cpu")

@@ -227,8 +227,9 @@ def test_surplus_axes_of_one_are_ignored():
 def test_a_gradient_may_be_asked_for_one_part():
     q, k, v = inputs(L=30, S=30)
     options = {"bias": GridBias(normal(30, 5), normal(30, 6))}
-    out, stats = _core.attention_with_stats(q, k, v, options)
-    want = _core.gradients(q, k, v, options, out, stats, q, ["bias"])["bias"].by_column
+    out, stats = np.empty_like(q), np.empty_like(q[..., :2])
+    _core.forward(q, k, v, options, out, None, stats)
+    want = fastattn.attention_vjp(q, k, v, **options)[1](q, ["bias"])[0].by_column
     got = np.full_like(want, np.nan)
     _core.backward(q, k, v, options, out, stats, q, None, None, None, None, (None, got), None)
     assert_same(got, want)
