@@ -6,16 +6,22 @@ entries are plain aliases, which cost nothing on the path of a small call.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import _C, Tensor
 from torch._compile import _disable_dynamo
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch._functorch.pyfunctorch import (
+    retrieve_current_functorch_interpreter,
+    temporarily_clear_interpreter_stack,
+)
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.jit._builtins import _register_builtin
+from torch.nn.attention import flex_attention
+from torch.utils._python_dispatch import _disable_current_modes
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -177,6 +183,60 @@ def nested_like(x: Tensor, buffer: Tensor) -> Tensor:
 
 
 # ---- FlexAttention
+
+# The tracer runs in every call, and `torch.vmap` would take much of its time to walk five scalars.
+enter_vmap = _C._functorch._vmap_increment_nesting
+exit_vmap = _C._functorch._vmap_decrement_nesting
+
+#: The level of the innermost `torch.func` transform that has wrapped a tensor, or -1.
+transform_level = _C._functorch.maybe_get_level
+
+#: Unlike a comparison of addresses, it also takes tensors that have no storage.
+share_memory = _C._is_alias_of
+
+
+def is_custom_operator(function: object) -> bool:
+    """Whether this is in `torch.ops`, and not one of ATen's. Operators have no public type."""
+    kinds = torch._ops.OperatorBase, torch._ops.OpOverloadPacket
+    return isinstance(function, kinds) and not str(function).startswith("aten.")
+
+
+def write_count(x: Tensor) -> int:
+    """Return the counter by which autograd notices writes. An inference tensor has none."""
+    return 0 if x.is_inference() else x._version
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Hide operations from dispatch modes and `torch.func`, which have no public way out."""
+    with contextlib.ExitStack() as stack:
+        if dispatch_mode_count():
+            stack.enter_context(_disable_current_modes())  # type: ignore[no-untyped-call]
+        stack.enter_context(temporarily_clear_interpreter_stack())
+        yield
+
+
+@assume_constant_result
+def may_break_graph() -> bool:
+    """Whether the compiler, which is at work, would let a call stay outside its graph."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return not (tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
+
+
+def call_with_side_effects(function: Callable[[], Tensor]) -> Tensor:
+    """Let the compiler enter a mode within a checkpoint, which it takes for a lasting change."""
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+
+    return _disable_side_effect_safety_checks_for_current_subtracer(function)
+
+
+def add_dq_write_order(mask: Any, dq_kv_order: bool) -> None:
+    """Give a `BlockMask` what `compute_dq_write_order` asks for, which only GPU kernels read."""
+    orders = flex_attention._compute_dq_write_order_from_block_mask(mask, dq_kv_order)
+    mask.dq_write_order, mask.dq_write_order_full = orders
+    mask.dq_kv_order_spt = dq_kv_order
 
 
 # ---- Transformers

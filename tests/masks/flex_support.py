@@ -1,5 +1,7 @@
 """Inputs, rules and the definition, for the tests of FlexAttention."""
 
+import functools
+
 import pytest
 import torch
 from torch.nn.attention import flex_attention as theirs
@@ -46,4 +48,5 @@ def definition(q, k, v, kept=None, modify=lambda scores: scores):
 def assert_agree(got, want, leaves):
     d_out = torch.linspace(-1, 1, want.numel()).view(want.shape).to(want.dtype)
     assert_close(got, want)
-    assert_close(*(torch.autograd.grad(x, leaves, d_out) for x in (got, want)))
+    grad = functools.partial(torch.autograd.grad, grad_outputs=d_out, materialize_grads=True)
+    assert_close(grad(got, leaves), grad(want, leaves))

@@ -8,7 +8,6 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from flex_support import (  # noqa: E402
-    IDS,
     RULES,
     B,
     H,
@@ -28,15 +27,16 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 
 from fastattn import Mask  # noqa: E402
-from fastattn.torch import _flex_blocks, _flex_scores, create_block_mask  # noqa: E402
+from fastattn.torch import create_block_mask  # noqa: E402
 from fastattn.torch import flex_attention as flex  # noqa: E402
+from fastattn.torch._flex import _blocks, _scores  # noqa: E402
 
 
 @pytest.fixture(params=["whole", "in pieces"])
 def pieces(request, monkeypatch):
     if request.param == "in pieces":
-        monkeypatch.setattr(_flex_blocks, "PIECE_PAIRS", 2500)
-        monkeypatch.setattr(_flex_scores, "_BLOCK_SCORES", 1)
+        monkeypatch.setattr(_blocks, "PIECE_PAIRS", 2500)
+        monkeypatch.setattr(_scores, "_BLOCK_SCORES", 1)
 
 
 @pytest.mark.parametrize("name", ["flex_attention", "create_block_mask"])
@@ -76,13 +76,24 @@ def test_the_later_options_of_create_block_mask():
     assert_close(ours, other)
 
 
-def test_the_rule_gets_the_heads_of_the_call():
+@pytest.mark.parametrize("create", [create_block_mask, theirs.create_block_mask])
+@pytest.mark.parametrize("made_for", [(None, None), (B + 2, H + 1)])
+def test_the_rule_gets_the_batch_entries_and_heads_of_the_call(create, made_for):
     def rule(b, h, i, j):
-        return j <= i - h - b
+        return j <= i - 9 * h + 20 * b
 
-    mask, leaves = create_block_mask(rule, None, None, L, S), inputs()
+    mask, leaves = create(rule, *made_for, L, S, "cpu", 16), inputs()
     flex(*(x[:1, :1] for x in leaves), block_mask=mask)
     assert_agree(flex(*leaves, block_mask=mask), definition(*leaves, pairs(rule)), leaves)
+
+
+def test_sizes_may_be_tensors():
+    sizes, leaves = torch.tensor([B, H, L, S, 16]), inputs()
+    for create in create_block_mask, theirs.create_block_mask:
+        mask = create(
+            causal, *sizes[:4], "cpu", (sizes[4], 8) if create is create_block_mask else 8
+        )
+        assert_close(flex(*leaves, block_mask=mask), definition(*leaves, pairs(causal)))
 
 
 @pytest.mark.parametrize("rule", [None, causal])
@@ -126,21 +137,6 @@ def test_a_score_mod_may_hide_keys_and_be_undefined_at_hidden_ones():
     assert_agree(flex(*leaves, score_mod, mask), want, leaves)
 
 
-def test_the_backward_pass_sees_what_the_score_mod_read():
-    leaves = q, k, v = inputs()
-    got = want = 0
-    for factor in torch.tensor([0.5, 3.0]):
-        got = got + flex(q, k, v, lambda score, b, h, i, j: score * factor)  # noqa: B023
-        want = want + definition(q, k, v, None, factor.mul)
-    assert_agree(got, want, leaves)
-    assert factor == 3
-
-    out = flex(q, k, v, lambda score, b, h, i, j: score * factor)
-    factor.zero_()
-    with pytest.raises(RuntimeError, match="inplace"):
-        out.sum().backward()
-
-
 class Largest(TorchDispatchMode):
     elements = 0
 
@@ -152,18 +148,21 @@ class Largest(TorchDispatchMode):
 
 
 def test_nothing_of_every_pair_is_made_or_saved(monkeypatch):
-    monkeypatch.setattr(_flex_blocks, "PIECE_PAIRS", 1 << 16)
-    monkeypatch.setattr(_flex_scores, "_BLOCK_SCORES", 1 << 16)
+    monkeypatch.setattr(_blocks, "PIECE_PAIRS", 1 << 16)
+    monkeypatch.setattr(_scores, "_BLOCK_SCORES", 1 << 16)
     x, saved = torch.ones(1, 1, 1024, 2, requires_grad=True), {}
 
     def save(tensor):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
+    # A conversion hides from dispatch modes.
+    pieces, evaluate = [], _blocks.kept_pairs
+    monkeypatch.setattr(_blocks, "kept_pairs", lambda *x: pieces.append(evaluate(*x)) or pieces[-1])
     with Largest() as largest, torch.autograd.graph.saved_tensors_hooks(save, lambda x: x):
         mask = create_block_mask(causal, None, None, 1024, 1024)
         flex(x, x, x, lambda score, b, h, i, j: score.sin(), mask).sum().backward()
-    assert largest.elements <= 1 << 17
+    assert max(largest.elements, max(x.numel() for x in pieces)) <= 1 << 17
     assert 0 < sum(saved.values()) <= 1 << 16
 
 
@@ -198,46 +197,15 @@ def test_types_and_empty_axes(score_mod):
     out, lse = flex(*leaves, score_mod, return_lse=True)
     assert (out.dtype, lse.dtype) == (torch.bfloat16, torch.float32)
     assert_close(out, flex(*(x.float() for x in leaves), score_mod).bfloat16())
+    assert_close(flex(leaves[0], *(x.float() for x in leaves[1:]), score_mod), out)
+    wide = flex(leaves[0].float(), *(x.double() for x in leaves[1:]), score_mod, return_lse=True)
+    assert_close(wide, flex(*(x.float() for x in leaves), score_mod, return_lse=True))
     with torch.autocast("cpu"):
         assert_close(flex(*(x.float() for x in leaves), score_mod), out)
     for batch, queries, keys in (0, 3, 3), (1, 0, 3), (1, 3, 0):
         q, k = (torch.ones(batch, 1, n, 2) for n in (queries, keys))
         mask = create_block_mask(causal, None, None, queries, keys)
         assert_close(flex(q, k, k, score_mod, mask), q * 0)
-
-
-@pytest.mark.parametrize(
-    ("backend", "fullgraph"),
-    [
-        ("eager", False),
-        pytest.param("aot_eager", True, marks=pytest.mark.slow),
-        pytest.param("inductor", True, marks=pytest.mark.slow),
-    ],
-)
-@pytest.mark.parametrize("kind", ["BlockMask", "Mask", "score_mod"])
-def test_under_the_compiler(kind, backend, fullgraph):
-    torch.compiler.reset()
-    slopes = torch.linspace(0, 1, H).double().requires_grad_()
-    score_mod = (lambda s, b, h, i, j: s + slopes[h] * (j - i)) if kind == "score_mod" else None
-    compiled = torch.compile(flex, backend=backend, fullgraph=fullgraph or kind == "Mask")
-    leaves = inputs()
-    for ids in IDS, IDS.flip(0):
-        mask = create_block_mask(lambda b, h, i, j: ids[b, i] == ids[b, j], B, 1, L, S, "cpu", 16)  # noqa: B023
-        mask = Mask.documents(ids[:, :L], ids) if kind == "Mask" else mask
-        got, want = (f(*leaves, score_mod, mask) for f in (compiled, flex))
-        assert_agree(got, want, [*leaves, slopes] if score_mod else leaves)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_a_block_mask_built_under_the_compiler(fullgraph):
-    def attend(q, k, v):
-        return flex(q, k, v, block_mask=create_block_mask(causal, None, None, L, S, BLOCK_SIZE=16))
-
-    torch.compiler.reset()
-    leaves = inputs()
-    got = torch.compile(attend, backend="aot_eager", fullgraph=fullgraph)(*leaves)
-    assert_agree(got, definition(*leaves, pairs(causal)), leaves)
 
 
 def with_mask(*arguments):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,15 +10,15 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as theirs
 from torch.nn.attention.flex_attention import BlockMask
 
-from .._mask import Mask
-from .._mask_builders import as_size, as_sizes
-from . import _flex_blocks
-from ._arguments import convert, flag
-from ._bypass import outside_graphs
-from ._dispatch import attend, autocast
-from ._flex_rules import Mod
-from ._flex_scores import attend_by_blocks
-from ._kernel import FLOATS
+from ..._mask import Mask
+from .._arguments import convert, flag
+from .._bypass import outside_graphs
+from .._dispatch import attend, autocast
+from .._kernel import FLOATS, sums_type
+from . import _compiled, _reuse
+from ._blocks import Sizes
+from ._evaluate import Mod
+from ._scores import attend_by_blocks
 
 _WHOLE_BLOCK = (1 << 30, 1 << 30)  # the BLOCK_SIZE of a BlockMask that fits any length
 
@@ -49,8 +48,8 @@ def flex_attention(
         on blocks of queries, which is slower than any option of `fastattn.torch.attention`.
         Gradients also reach the tensors that it reads.
     block_mask : BlockMask or Mask, optional
-        A `BlockMask` is converted on first use, and again when it, its `mask_mod` or anything that
-        this reads has changed.
+        A `BlockMask` is converted on first use, and again when it or anything that its `mask_mod`
+        reads has changed.
     scale : float, optional
         By default ``1 / sqrt(D)``.
     enable_gqa : bool
@@ -65,7 +64,7 @@ def flex_attention(
     Returns
     -------
     Tensor, or (Tensor, Tensor), or (Tensor, AuxOutput)
-        The result is ``(B, H, L, Dv)``, and 0 in a row that sees no key.
+        The result is ``(B, H, L, Dv)``, of the query's type, and 0 in a row that sees no key.
 
     Examples
     --------
@@ -87,7 +86,7 @@ def flex_attention(
     _check_mask(block_mask, sizes)
 
     needs_python = score_mod is not None or with_max or isinstance(block_mask, BlockMask)
-    run = _attend_outside_graph if needs_python and not _must_trace() else _attend
+    run = _attend_outside_graph if needs_python and not _compiled.must_stay_in_graph() else _attend
     options = convert({"scale": scale})
     out, lse, largest = run(query, key, value, score_mod, block_mask, options, with_lse, with_max)
     if return_aux is not None:
@@ -107,42 +106,30 @@ def _attend(
 ) -> tuple[Any, Any, Any]:
     sizes = q.shape[0], q.shape[1], q.shape[2], k.shape[2]
     if isinstance(mask, BlockMask):
-        traced = torch.compiler.is_compiling()
-        as_mask = _flex_blocks.as_traced_mask if traced else _flex_blocks.as_mask
+        as_mask = _compiled.as_mask if torch.compiler.is_compiling() else _reuse.as_mask
         mask = None if 0 in sizes else as_mask(mask, sizes)
     tokens_first = q.stride(1) < q.stride(2)  # PyTorch's result lies in memory as the query does
-    if (score_mod is None or 0 in sizes[:2]) and not with_max:
-        options = options if mask is None else {**options, "mask": mask}
-        results = attend(
-            q, k, v, options, "tokens_first" if tokens_first else "contiguous", with_lse
-        )
-        return (results[0], results[1], None) if with_lse else (results, None, None)
-
     if torch.is_autocast_enabled("cpu"):
         q, k, v = autocast(q), autocast(k), autocast(v)
-    scale = options.get("scale", max(q.shape[3], 1) ** -0.5)
-    out, lse, *largest = attend_by_blocks(q, k, v, score_mod, mask, scale, with_max)
-    if tokens_first:
-        out = out.transpose(1, 2).contiguous().transpose(1, 2)
-    return out, lse, largest[0] if with_max else None
+
+    largest = None
+    if (score_mod is None or 0 in sizes[:2]) and not with_max:
+        options = options if mask is None else {**options, "mask": mask}
+        order = "tokens_first" if tokens_first else "contiguous"
+        results = attend(q, k, v, options, order, with_lse)
+        out, lse = results if with_lse else (results, None)
+    else:
+        scale = options.get("scale", max(q.shape[3], 1) ** -0.5)
+        out, lse, *rest = attend_by_blocks(q, k, v, score_mod, mask, scale, with_max)
+        largest = rest[0] if with_max else None
+        if tokens_first:
+            out = out.transpose(1, 2).contiguous().transpose(1, 2)
+    if out.dtype == q.dtype:
+        return out, lse, largest
+    lse, largest = (x if x is None else x.to(sums_type(q.dtype)) for x in (lse, largest))
+    return out.to(q.dtype), lse, largest
 
 
-def _must_trace() -> bool:
-    if torch.compiler.is_dynamo_compiling():
-        return not _may_break_graph()
-    return torch.compiler.is_exporting()
-
-
-def _may_break_graph() -> bool:
-    """Tell whether the compiler, which is at work, would let a call stay outside its graph."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    tracer = InstructionTranslator.current_tx()
-    return not (tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
-
-
-# This is `torch.compiler.assume_constant_result`, which imports the compiler.
-_may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 _attend_outside_graph = outside_graphs(_attend)
 
 
@@ -182,7 +169,7 @@ def _check_requests(return_lse: bool, return_aux: Any) -> tuple[bool, bool]:
     return bool(return_aux.lse), bool(return_aux.max_scores)
 
 
-def _check_mask(mask: object, sizes: _flex_blocks.Sizes) -> None:
+def _check_mask(mask: object, sizes: Sizes) -> None:
     if isinstance(mask, Mask):
         shape = (1,) * (4 - len(mask.shape)) + mask.shape
         wanted = (1,) * (len(shape) - 4) + sizes
@@ -200,83 +187,3 @@ def _check_mask(mask: object, sizes: _flex_blocks.Sizes) -> None:
         raise TypeError(
             f"block_mask must be a BlockMask or a fastattn.Mask, not {type(mask).__name__}"
         )
-
-
-def create_block_mask(
-    mask_mod: Mod,
-    B: int | None,
-    H: int | None,
-    Q_LEN: int,
-    KV_LEN: int,
-    device: Any = None,
-    BLOCK_SIZE: int | tuple[int, int] = 128,
-    _compile: bool = False,
-    separate_full_blocks: bool = True,
-    compute_dq_write_order: bool = False,
-    dq_kv_order: bool = True,
-) -> BlockMask:
-    """Build the `BlockMask` that PyTorch's function of this name does, in bounded memory.
-
-    Parameters
-    ----------
-    mask_mod : callable
-        ``mask_mod(b, h, q_idx, kv_idx)`` returns whether a pair is kept. It is asked about every
-        pair, piece by piece.
-    B, H : int or None
-        The numbers of batch entries and heads. None is 1, which broadcasts.
-    Q_LEN, KV_LEN : int
-        The numbers of queries and keys.
-    device : optional
-        By default the CPU. For any other, PyTorch builds the mask.
-    BLOCK_SIZE : int or (int, int)
-    _compile : bool
-        Deprecated in PyTorch, where it saves memory. It changes no result.
-    separate_full_blocks, compute_dq_write_order, dq_kv_order : bool
-        As in PyTorch.
-
-    Returns
-    -------
-    torch.nn.attention.flex_attention.BlockMask
-
-    Examples
-    --------
-    >>> from fastattn.torch import create_block_mask
-    >>> create_block_mask(lambda b, h, i, j: j <= i, None, None, 256, 256).to_dense().tolist()
-    [[[[1, 0], [1, 1]]]]
-    """
-    if not callable(mask_mod):
-        raise TypeError(f"mask_mod must be a function, not {type(mask_mod).__name__}")
-    if _compile:
-        warnings.warn("_compile is deprecated, and not needed", DeprecationWarning, stacklevel=2)
-    # Older versions of PyTorch lack these.
-    later: dict[str, Any] = {}
-    if not flag("separate_full_blocks", separate_full_blocks):
-        later["separate_full_blocks"] = False
-    dq_kv_order = flag("dq_kv_order", dq_kv_order)
-    if flag("compute_dq_write_order", compute_dq_write_order):
-        later |= {"compute_dq_write_order": True, "dq_kv_order": dq_kv_order}
-
-    device = torch.device("cpu" if device is None else device)
-    arguments = mask_mod, B, H, Q_LEN, KV_LEN
-    if device.type == "cpu" and not _must_trace():
-        return _create(*arguments, BLOCK_SIZE, later)
-    return theirs.create_block_mask(*arguments, device, BLOCK_SIZE, **later)
-
-
-@outside_graphs
-def _create(
-    mask_mod: Mod, B: Any, H: Any, L: Any, S: Any, block_size: Any, later: dict[str, Any]
-) -> BlockMask:
-    batch, heads = (1 if x is None else as_size(name, x) for name, x in (("B", B), ("H", H)))
-    sizes = batch, heads, as_size("Q_LEN", L), as_size("KV_LEN", S)
-    tall, wide = as_sizes("BLOCK_SIZE", block_size, 2)
-    some, every = _flex_blocks.classify(mask_mod, sizes, (tall, wide))
-    kinds = (some & ~every, every) if later.get("separate_full_blocks", True) else (some,)
-    lists: list[Any] = [x for kind in kinds for x in theirs._dense_to_ordered(kind)]
-    named: Any = {"BLOCK_SIZE": (tall, wide), "mask_mod": mask_mod, "seq_lengths": sizes[2:]}
-    mask = BlockMask.from_kv_blocks(*lists, **named)
-    if "dq_kv_order" in later:
-        orders = theirs._compute_dq_write_order_from_block_mask(mask, later["dq_kv_order"])
-        mask.dq_write_order, mask.dq_write_order_full = orders
-        mask.dq_kv_order_spt = later["dq_kv_order"]
-    return mask

@@ -1,0 +1,79 @@
+"""Evaluates a `mask_mod` or a `score_mod`, which is written for one pair, on blocks of pairs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .. import _private
+
+Mod = Callable[..., Tensor]
+
+
+def apply(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a PyTorch function, but make ``table[i]`` gather.
+
+    PyTorch would ask a scalar `i` for the value that `vmap` hides.
+    """
+    if function is Tensor.__getitem__:
+        table, index = args
+        items = index if isinstance(index, (tuple, list)) else (index,)
+        if all(isinstance(x, Tensor) or type(x) is int for x in items):
+            indices = [torch.tensor(x, device="cpu") if type(x) is int else x for x in items]
+            return torch.ops.aten.index.Tensor(table, indices)
+    return function(*args, **kwargs)
+
+
+class _Gathering(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return apply(func, args, kwargs or {})
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    """Return the context in which PyTorch's own FlexAttention runs these functions."""
+    if torch.is_autocast_enabled("cpu"):
+        return torch.autocast("cpu", enabled=False)
+    return contextlib.nullcontext()
+
+
+def one_value(name: str, result: object) -> Tensor:
+    """Return what a function returned, if that is a tensor of one element."""
+    if not isinstance(result, Tensor):
+        raise TypeError(f"{name} must return a tensor, not {type(result).__name__}")
+    if result.numel() != 1:
+        raise ValueError(f"{name} returned shape {tuple(result.shape)}, but must return one value")
+    return result
+
+
+def _on_blocks(name: str, mod: Mod, *arguments: Tensor) -> Tensor:
+    def mapped(*pair: Tensor) -> Tensor:
+        return one_value(name, mod(*pair)).reshape(())
+
+    scores = (0,) * (len(arguments) - 4)
+    j_by_query = 0 if arguments[-1].ndim == 3 else None
+    for axes in (None, None, None, 0), (None, None, 0, j_by_query), (0, 0, 0, 0):
+        mapped = torch.vmap(mapped, scores + axes)
+
+    def run() -> Tensor:
+        with without_autocast(), _Gathering():
+            return mapped(*arguments)
+
+    return _private.call_with_side_effects(run) if torch.compiler.is_dynamo_compiling() else run()
+
+
+def kept_pairs(mask_mod: Mod, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    """Return bools ``(N, A, B)``, for `b` and `h` of ``(N,)``, `i` ``(N, A)``, `j` ``(N, B)``."""
+    kept = _on_blocks("mask_mod", mask_mod, b, h, i, j)
+    if kept.dtype != torch.bool:
+        raise TypeError(f"mask_mod returned {kept.dtype}, but must return bools")
+    return kept
+
+
+def modified_scores(score_mod: Mod, scores: Tensor, *indices: Tensor) -> Tensor:
+    """Return new `scores`, in their type. The shapes are as above, or `j` is ``(N, A, B)``."""
+    return _on_blocks("score_mod", score_mod, scores, *indices).to(scores.dtype)

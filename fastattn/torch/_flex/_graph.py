@@ -1,0 +1,107 @@
+"""What a `mask_mod` or `score_mod` did when it was traced: operations on numbered values.
+
+The first values are the function's arguments. Each other one is a tensor that it read, or a result
+of a node. Numbers that it read are constants in the nodes, so a graph reads no Python object.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+#: The arguments that a value depends on are a set of these bits.
+BATCH, HEAD, QUERY, KEY, SCORE = (1 << bit for bit in range(5))
+
+
+@dataclass(slots=True)
+class Ref:
+    """Stands for a value among a node's arguments."""
+
+    number: int
+
+
+class Node(NamedTuple):
+    """One call of a PyTorch function."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    operands: list[int]  # the numbers of the `Ref`s in `args` and `kwargs`
+    results: list[int]  # the numbers of the tensors that it returned
+    has_grad: bool  # False under `no_grad`
+    autocast: torch.dtype | None
+
+    def arguments(self, values: dict[int, Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return `args` and `kwargs`, with a tensor for each `Ref`."""
+        return _fill(self.args, values), {key: _fill(x, values) for key, x in self.kwargs.items()}
+
+
+@dataclass
+class Graph:
+    """Called under `vmap`, it does what the function did, whatever has been rebound since."""
+
+    nodes: list[Node]
+    tensors: dict[int, Tensor]  # what the function read, by number
+    depends: list[int]  # for each value
+    output: int
+    #: Equal for two graphs that do the same to their tensors, unless they are opaque.
+    signature: list[Any]
+    #: Whether a node runs the caller's code, which may read what the tracer did not see.
+    is_opaque: bool
+    has_numbers: bool  # among its constants
+
+    def reads(self, argument: int) -> bool:
+        """Tell whether the result may depend on an argument."""
+        # Every node counts, since one may write to a view of the result.
+        numbers = [self.output, *(n for node in self.nodes for n in node.results or node.operands)]
+        return any(self.depends[n] & argument for n in numbers)
+
+    def __call__(self, *arguments: Tensor) -> Any:
+        values = dict(enumerate(arguments)) | self.tensors
+        for node, spent in zip(self.nodes, self._spent, strict=True):
+            values.update(zip(node.results, tensors_in(_run(node, values)), strict=True))
+            for number in spent:
+                del values[number]
+        return values[self.output]
+
+    @functools.cached_property
+    def _spent(self) -> list[list[int]]:
+        """For each node, the values that no later one needs. Each may be as large as a block."""
+        last = {n: i for i, node in enumerate(self.nodes) for n in node.operands + node.results}
+        spent: list[list[int]] = [[] for _ in self.nodes]
+        for number in last.keys() - {self.output}:
+            spent[last[number]].append(number)
+        return spent
+
+
+def _run(node: Node, values: dict[int, Tensor]) -> Any:
+    with contextlib.ExitStack() as modes:
+        if not node.has_grad and torch.is_grad_enabled():
+            modes.enter_context(torch.no_grad())
+        if node.autocast:
+            modes.enter_context(torch.autocast("cpu", node.autocast))
+        args, kwargs = node.arguments(values)
+        return node.function(*args, **kwargs)
+
+
+def _fill(x: Any, values: dict[int, Tensor]) -> Any:
+    if type(x) is Ref:
+        return values[x.number]
+    if type(x) in (tuple, list):
+        return type(x)(_fill(item, values) for item in x)
+    return slice(*_fill((x.start, x.stop, x.step), values)) if type(x) is slice else x
+
+
+def tensors_in(result: object) -> Iterator[Tensor]:
+    """Yield the tensors that a function returned."""
+    if isinstance(result, Tensor):
+        yield result
+    elif isinstance(result, tuple | list):
+        for item in result:
+            yield from tensors_in(item)
