@@ -21,11 +21,6 @@ if TYPE_CHECKING:
 CacheLayout = Literal["HLD", "LHD", "packed"]
 _Integers = NDArray[np.int64]
 
-_ORDER = _core.option_order(
-    "causal scale mask key_mask bias window q_offset softcap alibi_slopes sinks "  # noqa: SIM905
-    "dropout seed layout precision return_lse out threads".split()
-)
-
 
 class KVCache:
     """Keys and values for generation, in pages that sequences share until one of them writes.
@@ -209,6 +204,9 @@ class KVCache:
 
     def __repr__(self) -> str:
         return f"<KVCache of {self.dtype}, lengths {self.lengths}>"
+
+
+_ORDER = _core.option_order(KVCache.attend.__kwdefaults__ or ())
 
 
 def cache_attend(cache: KVCache, q: object, options: dict[str, Any]) -> None:

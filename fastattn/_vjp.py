@@ -9,9 +9,8 @@ from . import _core
 from ._arrays import describe
 from ._biases import BiasInput
 from ._mask import MaskInput
+from ._options import DIFFERENTIABLE
 from ._types import Input, Layout, Precision, Result, Window
-
-_DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 
 
 class Pullback(Protocol):
@@ -78,8 +77,8 @@ def attention_vjp(
         if isinstance(wrt, str) or not isinstance(wrt, Sequence):
             raise TypeError(f"wrt must be a sequence of names, such as ['q'], not {describe(wrt)}")
         for name in wrt:
-            if not isinstance(name, str) or name not in _DIFFERENTIABLE:
-                raise ValueError(f"wrt holds {describe(name)}, but may only name {_DIFFERENTIABLE}")
+            if not isinstance(name, str) or name not in DIFFERENTIABLE:
+                raise ValueError(f"wrt holds {describe(name)}, but may only name {DIFFERENTIABLE}")
             if options[name] is None:
                 raise ValueError(f"wrt names {name!r}, but the call had no {name}")
         gradients = call.gradients(d_out, wrt)

@@ -9,6 +9,7 @@ import pytest
 
 import fastattn
 from fastattn import _core
+from fastattn._options import DEFAULTS
 
 TABLE = {option.name.lower() for option in _core.Option}
 X = np.random.default_rng(0).standard_normal((3, 1, 4, 4, 8))  # as many heads as tokens
@@ -102,7 +103,8 @@ def call(entry, **options):
 
 
 def test_attention_has_every_option_that_this_file_knows():
-    assert set(defaults_of(fastattn.attention)) == set(VALUES) - {"rows"} <= TABLE
+    assert list(defaults_of(fastattn.attention).items()) == list(DEFAULTS.items())
+    assert set(DEFAULTS) == set(VALUES) - {"rows"} <= TABLE
 
 
 @pytest.mark.parametrize(
@@ -114,7 +116,7 @@ def test_attention_has_every_option_that_this_file_knows():
     ],
 )
 def test_names_order_and_defaults(module, name):
-    ours, plain = defaults_of(function_of(module, name)), defaults_of(fastattn.attention)
+    ours, plain = defaults_of(function_of(module, name)), dict(DEFAULTS)
     assert set(ours) - {"group", "balanced"} <= TABLE
     if name == "KVCache.attend":
         plain["causal"] = True
