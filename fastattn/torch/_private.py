@@ -206,13 +206,19 @@ def write_count(x: Tensor) -> int:
     return 0 if x.is_inference() else x._version
 
 
+def without_dispatch_modes() -> Any:
+    """Return a context that hides operations from dispatch modes, which have no public way out."""
+    return _disable_current_modes() if dispatch_mode_count() else contextlib.nullcontext()  # type: ignore[no-untyped-call]
+
+
+def unwatched() -> Any:
+    """Return a context that hides operations from `torch.func` too."""
+    return _without_transforms() if are_func_transforms_active() else without_dispatch_modes()
+
+
 @contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """Hide operations from dispatch modes and `torch.func`, which have no public way out."""
-    with contextlib.ExitStack() as stack:
-        if dispatch_mode_count():
-            stack.enter_context(_disable_current_modes())  # type: ignore[no-untyped-call]
-        stack.enter_context(temporarily_clear_interpreter_stack())
+def _without_transforms() -> Iterator[None]:
+    with without_dispatch_modes(), temporarily_clear_interpreter_stack():
         yield
 
 

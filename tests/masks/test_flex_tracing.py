@@ -25,9 +25,11 @@ from torch.utils import checkpoint  # noqa: E402
 from fastattn import Mask  # noqa: E402
 from fastattn.torch import create_block_mask  # noqa: E402
 from fastattn.torch import flex_attention as flex  # noqa: E402
+from fastattn.torch._flex import _trace  # noqa: E402
 
 W = torch.linspace(0.5, 1.5, H).double().requires_grad_()
 TABLE = torch.linspace(-1, 1, L * 3).view(L, 3).double().requires_grad_()
+BY_DISTANCE = torch.cat([torch.linspace(0, 1, L), torch.full((S,), torch.nan)])
 LINEAR = torch.nn.Linear(2, 1).double()
 LEARNED = [W, TABLE, *LINEAR.parameters()]
 
@@ -79,6 +81,8 @@ FUNCTIONS = {
     "several results": lambda s, b, h, i, j: (W * s * i).sin().sort().values[1:].sum(),
     "keywords": lambda s, b, h, i, j: torch.add(input=2 - s, other=W[h] * s, alpha=s.dim() + 3),
     "an operator": lambda s, b, h, i, j: torch.ops.aten.erf(s) * W.max().item(),
+    "the score's type": lambda s, b, h, i, j: s * W.float().to(s).exp()[h] * W.type_as(s).sum(),
+    "broadcasting": lambda s, b, h, i, j: torch.mul(*torch.broadcast_tensors(s, W)).sin().sum(),
     "in place": in_place,
     "a rewritten constant": rewrites_a_constant,
     "autocast": with_autocast,
@@ -91,6 +95,7 @@ FUNCTIONS = {
     "a hidden head": lambda s, b, h, i, j: s * W[h] / (h + b),
     "NaN into a module": lambda s, b, h, i, j: LINEAR(torch.stack([s, (i - j).double().log()])),
     "the score's logarithm": lambda s, b, h, i, j: W[h] * s.abs().log(),
+    "NaN in a table": lambda s, b, h, i, j: s + W[h] * BY_DISTANCE[i - j],
     "an index out of range": lambda s, b, h, i, j: s * TABLE[(i <= j) * 999 + j, 1],
     "a division by zero": lambda s, b, h, i, j: s + 7 // (i - j),
 }
@@ -113,11 +118,15 @@ def at_kept_pairs(score_mod, kept, scores):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_score_mod_means_what_it_does_in_pytorch(name):
     leaves, kept, score_mod = inputs(), pairs(earlier), FUNCTIONS[name]
+    _trace._SCALAR_RESULTS.clear()
     got = flex(*leaves, score_mod, create_block_mask(earlier, B, H, L, S))
-    want = definition(*leaves, kept, functools.partial(at_kept_pairs, score_mod, kept))
+    modify = functools.partial(at_kept_pairs, score_mod, kept)
+    want = definition(*leaves, kept, modify)
     assert_agree(got, want, leaves + LEARNED)
+    again = flex(*leaves, score_mod, Mask.from_dense(kept))  # with the results' types remembered
+    assert_agree(again, definition(*leaves, kept, modify), leaves + LEARNED)
     with torch.no_grad():
-        assert_close(flex(*leaves, score_mod, Mask.from_dense(kept)), want)
+        assert_close([again, flex(*leaves, score_mod, Mask.from_dense(kept))], [want, want])
 
 
 @pytest.mark.parametrize(
@@ -147,6 +156,7 @@ def test_a_block_mask_that_is_first_used_in_a_checkpoint(how, score_mod):
     def rule(b, h, i, j):
         return (IDS[b, i] == IDS[b, j]) & (j <= i)
 
+    _trace._SCALAR_RESULTS.clear()  # so that the first trace does more than its repeat
     leaves, mask = inputs(), create_block_mask(rule, B, None, L, S)
     options = {"use_reentrant": how == "reentrant"} | (saving(how) if how.isupper() else {})
     got = checkpoint.checkpoint(flex, *leaves, score_mod, mask, **options)
@@ -163,7 +173,7 @@ def test_under_the_transforms_of_torch_func(score_mod, masked):
         return flex(q, k, v, score_mod, mask)
 
     q, k, v = (x.detach() for x in inputs())
-    with pytest.raises(NotImplementedError, match=r"inside a torch\.func transform"):
+    with pytest.raises(NotImplementedError, match=r"^q requires a gradient inside a torch\.func"):
         torch.func.grad(lambda q: attend(q).sum())(q)
     both = torch.stack([q, -q]).requires_grad_()
     assert_agree(torch.vmap(attend)(both), torch.stack([attend(x) for x in both]), [both])
@@ -201,7 +211,8 @@ def test_under_the_compiler(kind, backend, fullgraph):
         assert_agree(got, want, [*leaves, W])
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_a_whole_graph_without_a_mask(backend):
     torch.compiler.reset()
     leaves = [x.detach() for x in inputs()]
@@ -209,6 +220,17 @@ def test_a_whole_graph_without_a_mask(backend):
         attend = lambda *x: function(*x, lambda s, *_: 2 * s)  # noqa: B023, E731
         got = torch.compile(attend, backend=backend, fullgraph=True)(*leaves)
         assert_close(got, definition(*leaves, None, lambda scores: 2 * scores))
+
+
+@pytest.mark.slow
+def test_a_whole_graph_follows_a_changed_rule_and_edited_lists():
+    torch.compiler.reset()
+    limit, leaves = torch.tensor(16), inputs()
+    mask = create_block_mask(lambda b, h, i, j: j < limit, None, None, L, S, "cpu", 16)
+    compiled = torch.compile(flex, backend="eager", fullgraph=True)
+    for keys, changed in (40, limit), (32, mask.full_kv_num_blocks):
+        changed.fill_(40 if changed is limit else 2)
+        assert_close(compiled(*leaves, None, mask), definition(*leaves, torch.arange(S) < keys))
 
 
 @pytest.mark.slow

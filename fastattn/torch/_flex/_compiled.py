@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from ..._mask import Mask
 from ..._mask_lines import WORD_BITS
 from .. import _private
-from . import _blocks
+from . import _blocks, _reuse
 from ._blocks import Sizes
 from ._evaluate import kept_pairs
 
@@ -30,13 +30,24 @@ def _listed(counts: Tensor, columns: Tensor, sizes: Sizes, grid: tuple[int, int]
     return is_used.new_zeros(*counts.shape, grid[1] + 1).scatter(-1, places, True)
 
 
+def _only_save_time(given: BlockMask) -> Tensor:
+    """Return a bool: whether the lists were made from `mask_mod`, and so may be out of date."""
+    pairs = list(zip(_blocks.lists_of(given), _reuse.lists_made_from_rule(given), strict=False))
+    if not pairs or any(now is None or now.shape != then.shape for now, then in pairs):
+        return torch.zeros((), dtype=torch.bool)
+    return torch.stack([(now == then).all() for now, then in pairs]).all()
+
+
 def as_mask(given: BlockMask, sizes: Sizes) -> Mask:
     """Convert with tensor operations of fixed shapes alone, to a bit for each pair."""
     B, H, L, S = sizes
     mask_mod, block, tensors = given.mask_mod, given.BLOCK_SIZE, _blocks.lists_of(given)
     grid = _blocks.grid(sizes, block)
-    partial = _listed(tensors[0], tensors[1], sizes, grid)
-    full = None if tensors[2] is None else _listed(tensors[2], tensors[3], sizes, grid)
+    rule_decides = _only_save_time(given)
+    partial = _listed(tensors[0], tensors[1], sizes, grid) | rule_decides
+    full = None
+    if tensors[2] is not None:
+        full = _listed(tensors[2], tensors[3], sizes, grid) & ~rule_decides
     width = -(-S // WORD_BITS)
     keys = torch.arange(width * WORD_BITS).clamp(max=S - 1)
     matrices = torch.arange(B * H)

@@ -11,22 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _private
+from ._graph import Graph, apply
 
 Mod = Callable[..., Tensor]
-
-
-def apply(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call a PyTorch function, but make ``table[i]`` gather.
-
-    PyTorch would ask a scalar `i` for the value that `vmap` hides.
-    """
-    if function is Tensor.__getitem__:
-        table, index = args
-        items = index if isinstance(index, (tuple, list)) else (index,)
-        if all(isinstance(x, Tensor) or type(x) is int for x in items):
-            indices = [torch.tensor(x, device="cpu") if type(x) is int else x for x in items]
-            return torch.ops.aten.index.Tensor(table, indices)
-    return function(*args, **kwargs)
 
 
 class _Gathering(TorchFunctionMode):
@@ -60,7 +47,8 @@ def _on_blocks(name: str, mod: Mod, *arguments: Tensor) -> Tensor:
         mapped = torch.vmap(mapped, scores + axes)
 
     def run() -> Tensor:
-        with without_autocast(), _Gathering():
+        is_plain = isinstance(mod, Graph) and not mod.is_opaque  # its own nodes gather
+        with without_autocast(), contextlib.nullcontext() if is_plain else _Gathering():
             return mapped(*arguments)
 
     return _private.call_with_side_effects(run) if torch.compiler.is_dynamo_compiling() else run()

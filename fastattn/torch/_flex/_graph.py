@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,8 +16,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _private
+
 #: The arguments that a value depends on are a set of these bits.
 BATCH, HEAD, QUERY, KEY, SCORE = (1 << bit for bit in range(5))
+
+# Operations that have no pole, and do not overflow on numbers of an ordinary size.
+_BOUNDED = frozenset(
+    ("add", "sub", "__rsub__", "mul", "neg", "abs", "tanh", "sigmoid", "clamp", "__getitem__")
+)
 
 
 @dataclass(slots=True)
@@ -62,6 +70,21 @@ class Graph:
         numbers = [self.output, *(n for node in self.nodes for n in node.results or node.operands)]
         return any(self.depends[n] & argument for n in numbers)
 
+    @functools.cached_property
+    def stays_finite(self) -> bool:
+        """Whether every value and slope is finite at every pair that has a finite score."""
+        for node in self.nodes:
+            name = getattr(node.function, "__name__", "")
+            numbers = [x for x in (*node.args, *node.kwargs.values()) if type(x) in (int, float)]
+            is_bounded = name in _BOUNDED or (
+                name == "div" and any(numbers) and node.args[-1] in numbers
+            )
+            if not is_bounded or not all(map(math.isfinite, numbers)):
+                return False
+        with torch.no_grad(), _private.unwatched():
+            tensors = [x for x in self.tensors.values() if x.is_floating_point()]
+            return all(x.dtype != torch.float16 and math.isfinite(x.sum()) for x in tensors)
+
     def __call__(self, *arguments: Tensor) -> Any:
         values = dict(enumerate(arguments)) | self.tensors
         for node, spent in zip(self.nodes, self._spent, strict=True):
@@ -81,13 +104,27 @@ class Graph:
 
 
 def _run(node: Node, values: dict[int, Tensor]) -> Any:
+    args, kwargs = node.arguments(values)
     with contextlib.ExitStack() as modes:
         if not node.has_grad and torch.is_grad_enabled():
             modes.enter_context(torch.no_grad())
         if node.autocast:
             modes.enter_context(torch.autocast("cpu", node.autocast))
-        args, kwargs = node.arguments(values)
-        return node.function(*args, **kwargs)
+        return apply(node.function, args, kwargs)
+
+
+def apply(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a PyTorch function, but make ``table[i]`` gather.
+
+    PyTorch would ask a scalar `i` for the value that `vmap` hides.
+    """
+    if function is Tensor.__getitem__:
+        table, index = args
+        items = index if isinstance(index, (tuple, list)) else (index,)
+        if all(isinstance(x, Tensor) or type(x) is int for x in items):
+            indices = [torch.tensor(x, device="cpu") if type(x) is int else x for x in items]
+            return torch.ops.aten.index.Tensor(table, indices)
+    return function(*args, **kwargs)
 
 
 def _fill(x: Any, values: dict[int, Tensor]) -> Any:

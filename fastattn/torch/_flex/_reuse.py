@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from ._snapshot import Snapshot
 from ._trace import trace_mask_mod
 
 _ATTRIBUTE = "_fastattn"  # of a BlockMask: its `_Record`
-_ALL, _NONE = (sys.maxsize, sys.maxsize), (0, 0)
+_ALL, _NONE = (sys.maxsize, sys.maxsize), (0, 0)  # values of `_Record.current`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +35,40 @@ class _Record:
 
     mask_mod: Mod
     geometry: tuple[int, ...]  # the size of a block, and the lengths
-    lists: Snapshot
+    lists: list[Tensor]  # copies
     signature: list[Any]
     tensors: Snapshot  # that `mask_mod` read
     follows_rule: bool  # whether the lists were made from `mask_mod`
     current: tuple[int, int]  # the batch entries and heads for which they are up to date
     mask: Mask | None = None
     sizes: Sizes | None = None  # of the call for which `mask` was made
+
+    @staticmethod
+    def of(
+        given: BlockMask,
+        lists: Sequence[Any],
+        graph: Graph,
+        sizes: Sizes,
+        follows_rule: bool,
+        current: tuple[int, int],
+    ) -> _Record:
+        copies, tensors = [x.clone() for x in _present(lists)], Snapshot(graph.tensors.values())
+        geometry, signature = _geometry(given, sizes), graph.signature
+        return _Record(given.mask_mod, geometry, copies, signature, tensors, follows_rule, current)
+
+    def has_lists(self, given: BlockMask, lists: Sequence[Any], sizes: Sizes) -> bool:
+        """Tell whether these are the same blocks, paired with the same function."""
+        now = _present(lists)
+        return (
+            self.mask_mod is given.mask_mod
+            and (self.geometry, len(self.lists)) == (_geometry(given, sizes), len(now))
+            and all(x.is_cpu and x.equal(copy) for x, copy in zip(now, self.lists, strict=True))
+        )
+
+    def has_rule(self, graph: Graph) -> bool:
+        """Tell whether `mask_mod` is sure to keep the pairs that it did."""
+        is_same = not graph.is_opaque and self.signature == graph.signature
+        return is_same and self.tensors.equals(graph.tensors.values())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()  # a saved or deeply copied BlockMask leaves this behind
@@ -65,15 +93,22 @@ def _geometry(given: BlockMask, sizes: Sizes) -> tuple[int, ...]:
     return *map(int, given.BLOCK_SIZE), *sizes[2:]
 
 
-def _present(lists: list[Any] | tuple[Any, ...]) -> list[Tensor]:
+def _present(lists: Sequence[Any]) -> list[Tensor]:
     return [x for x in lists if x is not None]
 
 
 def note_creation(created: BlockMask, graph: Graph, sizes: Sizes) -> None:
     """Remember that the lists were made from this trace."""
-    lists, tensors = Snapshot(_present(_blocks.lists_of(created))), Snapshot(graph.tensors.values())
-    parts = created.mask_mod, _geometry(created, sizes), lists, graph.signature, tensors
-    setattr(created, _ATTRIBUTE, _Record(*parts, follows_rule=True, current=sizes[:2]))
+    record = _Record.of(created, _blocks.lists_of(created), graph, sizes, True, sizes[:2])
+    setattr(created, _ATTRIBUTE, record)
+
+
+def lists_made_from_rule(given: BlockMask) -> list[Tensor]:
+    """Return the lists as they were last seen, if they are known to come of `mask_mod`."""
+    record = getattr(given, _ATTRIBUTE, None)
+    if isinstance(record, _Record) and record.mask_mod is given.mask_mod and record.current != _ALL:
+        return record.lists
+    return []
 
 
 def as_mask(given: BlockMask, sizes: Sizes) -> Mask:
@@ -95,33 +130,23 @@ def _update(
     last: _Record | None, given: BlockMask, lists: list[Any], graph: Graph, sizes: Sizes
 ) -> _Record:
     """Return `last` if nothing has changed since, or else a record without a conversion."""
-    geometry, tensors = _geometry(given, sizes), graph.tensors.values()
-    if (
-        last is not None
-        and (last.mask_mod is given.mask_mod and last.geometry == geometry)
-        and last.lists.equals(_present(lists))
-    ):
-        if (
-            not graph.is_opaque
-            and last.signature == graph.signature
-            and last.tensors.equals(tensors)
-        ):
+    if last is not None and last.has_lists(given, lists, sizes):
+        if last.has_rule(graph):
             return last
         follows_rule, current = last.follows_rule, _NONE if last.follows_rule else _ALL
-    else:
-        rows, columns = _blocks.grid(sizes, geometry[:2])
-        both = _read(lists, sizes, rows)
-        may_have_changed = bool(tensors) or graph.has_numbers or graph.is_opaque
-        if last is None and may_have_changed and all(x.are_as_created(columns) for x in both):
-            # PyTorch made these, and left no sign of what `mask_mod` read at the time.
-            follows_rule, current = True, _NONE
-        else:
-            shape = _shape(graph, lists, sizes)
-            is_rule = not (graph.is_opaque or given.mask_mod is noop_mask)
-            follows_rule = is_rule and _blocks.agree_at_corners(graph, *both, shape, geometry)
-            current = _ALL
-    snapshots = Snapshot(_present(lists)), graph.signature, Snapshot(tensors)
-    return _Record(given.mask_mod, geometry, *snapshots, follows_rule, current)
+        return _Record.of(given, lists, graph, sizes, follows_rule, current)
+
+    block = _geometry(given, sizes)[:2]
+    rows, columns = _blocks.grid(sizes, block)
+    both = _read(lists, sizes, rows)
+    may_have_changed = bool(graph.tensors) or graph.has_numbers or graph.is_opaque
+    if last is None and may_have_changed and all(x.are_as_created(columns) for x in both):
+        # PyTorch made these, and left no sign of what `mask_mod` read at the time.
+        return _Record.of(given, lists, graph, sizes, True, _NONE)
+    follows_rule = not (graph.is_opaque or given.mask_mod is noop_mask) and (
+        _blocks.agree_at_corners(graph, *both, _shape(graph, lists, sizes), block)
+    )
+    return _Record.of(given, lists, graph, sizes, follows_rule, _ALL)
 
 
 def _read(lists: list[Any], sizes: Sizes, rows: int) -> tuple[Lists, Lists]:

@@ -17,7 +17,7 @@ from ..._mask import Mask
 from ..._mask_lines import read_columns
 from .. import _private
 from .._bypass import is_transformed
-from .._dispatch import attend
+from .._dispatch import _check_tensors, attend
 from .._kernel import result_type, sums_type
 from .._schema import LIBRARY
 from ._blocks import Sizes
@@ -77,13 +77,18 @@ def _only_kept(kept: Tensor, scores: Tensor, *indices: Tensor) -> tuple[Tensor, 
     return scores, b[matrix], h[matrix], i[0][row], j
 
 
-def _may_learn(score_mod: Mod) -> bool:
+def _learns(score_mod: Mod) -> bool:
     """Tell whether gradients may pass through a function to anything but the scores."""
-    if not torch.is_grad_enabled():
-        return False
     if not isinstance(score_mod, Graph) or score_mod.is_opaque:
-        return True
-    return any(x.requires_grad for x in score_mod.tensors.values())
+        return torch.is_grad_enabled()
+    return torch.is_grad_enabled() and any(x.requires_grad for x in score_mod.tensors.values())
+
+
+def _may_leak(score_mod: Mod) -> bool:
+    """Tell whether a hidden pair could put a NaN in the gradient of a tensor that is read."""
+    if not isinstance(score_mod, Graph):
+        return True  # the compiler is tracing it
+    return _learns(score_mod) and (is_transformed() or not score_mod.stays_finite)
 
 
 def _block(
@@ -108,8 +113,8 @@ def _block(
 
     def modified(score_mod: Mod, skips_hidden: bool) -> Tensor:
         scores = products()
-        if kept is not None and scores.requires_grad and not skips_hidden:
-            scores = torch.where(kept, scores, 0)  # which stops a NaN slope at a hidden pair
+        if kept is not None and not skips_hidden and (scores.requires_grad or _learns(score_mod)):
+            scores = torch.where(kept, scores, 0)  # no NaN passes a hidden pair, either way
         matrices = torch.arange(B * H, device="cpu")
         i = torch.arange(corner[2], corner[2] + L, device="cpu").expand(B * H, L)
         j = (torch.arange(S, device="cpu") if keys is None else keys.clone()).expand(B * H, S)
@@ -121,7 +126,7 @@ def _block(
 
     if score_mod is None or 0 in (B, H, L, S):
         scores = products()
-    elif kept is None or _may_learn(score_mod) or torch.compiler.is_compiling():
+    elif kept is None or _may_leak(score_mod):
         scores = modified(score_mod, skips_hidden=True)
     else:
         try:
@@ -190,8 +195,10 @@ def attend_by_blocks(
     with_max: bool,
 ) -> list[Tensor]:
     """Return the result, the log-sum-exp and, `with_max`, each row's largest score, unrounded."""
-    dtype = result_type(q, k, v)
-    q, k, v = (x.to(sums_type(dtype)) for x in (q, k, v))
+    if is_transformed():
+        _check_tensors(q, k, v, {})  # so that a refusal names these, and not a block's bias
+    dtype = sums_type(result_type(q, k, v))
+    q, k, v = (x.to(dtype) for x in (q, k, v))
     (B, H, L, _), (_, Hkv, S, _) = q.shape, k.shape
     group = H // Hkv
     entries, heads, queries = _steps(B, Hkv, group, L, S)

@@ -13,6 +13,9 @@ from torch import Tensor
 
 from .. import _private
 
+_COLUMNS = 1021  # a prime, so that a tensor's own rows seldom line up with them
+_NO_BYTES = np.zeros(0, np.uint8)
+
 
 def _is_readable(x: Tensor) -> bool:
     is_plain = type(x) in (Tensor, torch.nn.Parameter) and _private.has_storage(x)
@@ -47,4 +50,8 @@ class Snapshot:
 
 def checksum(x: Tensor) -> tuple[int, int]:
     """Return what changes when `x` is written, also through `.data` or NumPy, without a copy."""
-    return _private.write_count(x), zlib.crc32(_distinct_elements(x).data) if _is_readable(x) else 0
+    data = _distinct_elements(x).reshape(-1).view(np.uint8) if _is_readable(x) else _NO_BYTES
+    # Sums of words are several times as quick as a CRC. One for each column keeps some order.
+    whole = len(data) - len(data) % (8 * _COLUMNS)
+    sums = data[:whole].view(np.uint64).reshape(-1, _COLUMNS).sum(0).data if whole else b""
+    return _private.write_count(x), zlib.crc32(data[whole:].data, zlib.crc32(sums))

@@ -9,6 +9,7 @@ their values, such as ``if i > j``, and a value that was made unseen can be told
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _private
-from ._evaluate import Mod, apply, one_value, without_autocast
-from ._graph import BATCH, HEAD, KEY, QUERY, SCORE, Graph, Node, Ref, tensors_in
+from ._evaluate import Mod, one_value, without_autocast
+from ._graph import BATCH, HEAD, KEY, QUERY, SCORE, Graph, Node, Ref, apply, tensors_in
 
 _NUMBERS = frozenset((bool, int, float, complex))
 _IMMUTABLE = (str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
@@ -29,6 +30,12 @@ _FACTORIES = frozenset(
 _WRITERS = frozenset(("__setitem__", "__iand__", "__ior__", "__ixor__"))  # and names like `add_`
 
 
+# Running an operation under `vmap` takes longer than recording it, and only its result's type is
+# needed. So that is remembered, by operation, constants, and the operands' types and shapes.
+_SCALAR_RESULTS: dict[tuple[Any, ...], torch.dtype] = {}
+_MOST_REMEMBERED = 4096
+
+
 def trace_mask_mod(mask_mod: Mod) -> Graph:
     """Return the graph of ``mask_mod(b, h, q_idx, kv_idx)``."""
     with torch.no_grad():
@@ -37,12 +44,17 @@ def trace_mask_mod(mask_mod: Mod) -> Graph:
 
 def trace_score_mod(score_mod: Mod, dtype: torch.dtype, device: torch.device) -> Graph:
     """Return the graph of ``score_mod(score, b, h, q_idx, kv_idx)``, for such scores."""
-    return _trace("score_mod", score_mod, {SCORE: torch.zeros(1, dtype=dtype, device=device)})
+    return _trace("score_mod", score_mod, {SCORE: _zero(dtype, device)})
+
+
+@functools.cache
+def _zero(dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
+    with _private.unwatched(), torch.inference_mode(False):
+        return torch.zeros(1, dtype=dtype, device=device)
 
 
 def _trace(name: str, mod: Mod, first: dict[int, Tensor]) -> Graph:
-    zero = torch.zeros(1, dtype=torch.int64, device="cpu")
-    arguments = first | {BATCH: zero, HEAD: zero, QUERY: zero, KEY: zero}
+    arguments = first | dict.fromkeys((BATCH, HEAD, QUERY, KEY), _zero(torch.int64))
     level = _private.enter_vmap(1, "error")
     try:
         stand_ins = [_private.add_batch_dim(x, 0, level) for x in arguments.values()]
@@ -54,8 +66,7 @@ def _trace(name: str, mod: Mod, first: dict[int, Tensor]) -> Graph:
         _private.exit_vmap()
     if tracer.has_gap:
         return _as_one_node(mod, list(arguments))
-    tracer.signature.append(output)
-    parts = tracer.nodes, tracer.tensors, tracer.depends, output, tracer.signature
+    parts = tracer.nodes, tracer.tensors, tracer.depends, output, [*tracer.signature, output]
     return Graph(*parts, tracer.is_opaque, tracer.has_numbers)
 
 
@@ -83,36 +94,67 @@ class _Tracer(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        if not (self._varies(args) or (kwargs and self._varies(tuple(kwargs.values())))):
+        if not (self._varies(args) or self._varies(kwargs.values())):
             if name in _WRITERS or (name[-1:] == "_" and name[-2:] != "__") or "out" in kwargs:
                 self._copy_before_write(kwargs.get("out", args[:1]))
             return func(*args, **kwargs)
         if name == "__get__" and not isinstance(attribute := func(*args), Tensor):
             return attribute  # such as `dtype`
+        return self._record(func, name, args, kwargs)
 
+    def _record(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
         operands: list[int] = []
-        node = Node(
-            func,
-            self._freeze(args, operands),
-            {key: self._freeze(x, operands) for key, x in kwargs.items()},
-            operands,
-            [],
-            torch.is_grad_enabled(),
-            torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None,
-        )
-        try:
-            result = apply(func, args, kwargs)
-        except (IndexError, RuntimeError) as error:
-            result = self._run_on_other_values(node, error)
-        self._record(node, name, result)
+        outline = [func, autocast, torch.get_default_dtype(), *kwargs]
+        frozen = self._freeze(args, operands, outline)
+        named = {key: self._freeze(x, operands, outline) for key, x in kwargs.items()}
+        node = Node(func, frozen, named, operands, [], torch.is_grad_enabled(), autocast)
+        key = tuple(outline)
+        self.signature += key, operands
+
+        if not self.is_opaque and (dtype := _SCALAR_RESULTS.get(key)):
+            result = _private.add_batch_dim(_zero(dtype), 0, self._level)
+            tensors = [result]
+        else:
+            result = self._run(node)
+            tensors = list(tensors_in(result))
+            if result is not None and not self._varies(tensors):
+                return func(*args, **kwargs)  # only a type or shape counts, as in `table.to(score)`
+            self.has_gap |= not all(self._varies([x]) for x in tensors)
+            if type(result) is Tensor and result.is_cpu and not (result.ndim or self.is_opaque):
+                if len(_SCALAR_RESULTS) >= _MOST_REMEMBERED:
+                    _SCALAR_RESULTS.clear()
+                _SCALAR_RESULTS[key] = result.dtype
+
+        depends = 0
+        for number in operands[name in _FACTORIES :]:
+            depends |= self.depends[number]
+        for x in tensors:
+            node.results.append(self._add(x, depends))
+        self.nodes.append(node)
         return result
+
+    def _run(self, node: Node) -> Any:
+        """Return a result of the right types and shapes. Its values mean nothing."""
+        self.is_opaque |= _private.is_custom_operator(node.function)
+        errors = []
+        # A checkpoint must not see these operations, which its repeat may skip.
+        with torch.no_grad(), _private.without_dispatch_modes():
+            # The stand-ins' pair may be hidden, and index out of range or divide by zero there.
+            for fill in torch.clone, torch.zeros_like, torch.ones_like:
+                values = {n: fill(self._values[n]) for n in node.operands if n not in self.tensors}
+                try:
+                    return apply(node.function, *node.arguments(self.tensors | values))
+                except (IndexError, RuntimeError) as error:
+                    errors.append(error)
+        raise errors[0]
 
     def _varies(self, items: Any) -> bool:
         for x in items:
-            if isinstance(x, Tensor):
-                if _private.transform_level(x) >= self._level:
+            if isinstance(x, (tuple, list)):
+                if self._varies(x):
                     return True
-            elif isinstance(x, tuple | list) and self._varies(x):
+            elif isinstance(x, Tensor) and _private.transform_level(x) >= self._level:
                 return True
         return False
 
@@ -131,48 +173,29 @@ class _Tracer(TorchFunctionMode):
         self.depends.append(depends)
         return number
 
-    def _freeze(self, x: Any, operands: list[int]) -> Any:
-        """Return an argument as a node holds it, and add it to the signature."""
+    def _freeze(self, x: Any, operands: list[int], outline: list[Any]) -> Any:
+        """Return an argument as a node holds it, and describe it in `outline`."""
         kind = type(x)
-        if isinstance(x, Tensor):
-            operands.append(number := self.number(x))
-            self.signature.append(number)
-            return Ref(number)
-        if kind in (tuple, list, torch.Size):
-            self.signature += kind, len(x)
-            items = [self._freeze(item, operands) for item in x]
+        if kind in _NUMBERS:
+            self.has_numbers = True
+        elif isinstance(x, (tuple, list)):
+            outline += kind, len(x)
+            items = [self._freeze(item, operands, outline) for item in x]
             return items if kind is list else tuple(items)
-        if kind is slice:
-            self.signature.append(slice)
-            return slice(*self._freeze((x.start, x.stop, x.step), operands))
-        if kind in _NUMBERS or isinstance(x, np.generic):
+        elif isinstance(x, Tensor):
+            operands.append(number := self.number(x))
+            outline += x.dtype, x.shape, x.is_cpu, number in self.tensors
+            return Ref(number)
+        elif kind is slice:
+            outline.append(slice)
+            return slice(*self._freeze((x.start, x.stop, x.step), operands, outline))
+        elif isinstance(x, np.generic):
             self.has_numbers = True
         elif not isinstance(x, _IMMUTABLE):
             self.is_opaque = True  # an `autograd.Function` is such an argument
             return x.copy() if kind is np.ndarray else x
-        self.signature.append(repr(x))  # `==` would take 1 for 1.0, and no NaN for another
+        outline.append(repr(x))  # `==` would take 1 for 1.0, and no NaN for another
         return x
-
-    def _run_on_other_values(self, node: Node, error: Exception) -> Any:
-        """The stand-ins' pair may be hidden, and index out of range or divide by zero there."""
-        for fill in torch.zeros_like, torch.ones_like:
-            values = {n: fill(self._values[n]) for n in node.operands if n not in self.tensors}
-            try:
-                return apply(node.function, *node.arguments(self.tensors | values))
-            except (IndexError, RuntimeError):
-                continue
-        raise error
-
-    def _record(self, node: Node, name: str, result: object) -> None:
-        depends = 0
-        for number in node.operands[name in _FACTORIES :]:
-            depends |= self.depends[number]
-        for x in (result,) if type(result) is Tensor else tensors_in(result):
-            node.results.append(self._add(x, depends))
-        self.signature += node.function, node.autocast, *node.kwargs, getattr(result, "dtype", None)
-        if node.results or result is None:  # and not a fact such as `dim()`
-            self.nodes.append(node)
-            self.is_opaque |= _private.is_custom_operator(node.function)
 
     def _copy_before_write(self, targets: object) -> None:
         """Keep what the nodes have read of a tensor that the function goes on to change."""
