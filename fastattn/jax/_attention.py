@@ -15,7 +15,8 @@ from jax.typing import ArrayLike
 from .. import GridBias, Mask, RelativeBias, _core
 from .._biases import StructuredBias
 from .._types import Layout, Precision, Window
-from ._callbacks import Call, Operands, attend
+from ._callbacks import Call, Operands, attend, sums_type
+from ._sharding import plan
 
 # For each option that is an array, how many axes follow the batch axes.
 _TAILS = {"mask": 3, "bias": 3, "key_mask": 1, "alibi_slopes": 1, "sinks": 1}
@@ -85,27 +86,34 @@ def attention(
     >>> jax.grad(lambda v: attention(q, k, v, causal=True).sum())(jnp.ones((2, 1))).tolist()
     [[1.5], [0.5]]
     """
-    given = dict(locals())
+    return attend_with(dict(locals()), -np.inf)
+
+
+def attend_with(given: dict[str, Any], empty_lse: float) -> Any:
+    """Do what `attention` does with these arguments, but give a row without keys `empty_lse`."""
+    layout, scale, seed = given["layout"], given["scale"], given["seed"]
     operands = {name: _as_floats(name, given.pop(name)) for name in "qkv"}
     for name in _TAILS:
         if (x := given.pop(name)) is not None:
             operands[name] = _as_floats(name, x) if name == "sinks" else _as_arrays(name, x)
     given.update(_take_traced_numbers(given, operands))
     shape, dtype = _check(given, operands)
-    if dropout:
+    if given["dropout"]:
         operands["seed"] = _seed_words(seed)
 
     batch_axes = max(len(shape) - 3, 0)
     aligned = {name: _aligned(name, x, batch_axes, layout) for name, x in operands.items()}
+    kind = dtype
     if isinstance(scale, Tracer):
         # In the type of the sums, so that half types are rounded no more than with a fixed scale.
-        sums = jnp.promote_types(dtype, jnp.float32)
-        aligned["q"] = aligned["q"].astype(sums) * scale.astype(sums)
+        kind = sums_type(dtype)
+        aligned["q"] = aligned["q"].astype(kind) * scale.astype(kind)
     full_shape = shape if len(shape) > 2 else _with_one_head(shape, layout)
-    kind = jnp.promote_types(dtype, aligned["q"].dtype)
-    out, lse = attend(Call(_static(given), full_shape, kind), aligned)
+    split = plan(aligned, full_shape, layout)
+    call = Call(_static(given), full_shape, kind, empty_lse if given["return_lse"] else None, split)
+    out, lse = attend(call, aligned)
     out = out.reshape(shape).astype(dtype)
-    return (out, lse.reshape(shape[:-1])) if return_lse else out
+    return out if lse is None else (out, lse.reshape(shape[:-1]))
 
 
 def as_array(name: str, x: Any) -> Array:

@@ -19,6 +19,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from .. import _core
 from .._biases import StructuredBias
+from ._sharding import Split, typed_like, vary, varying_axes
 
 #: q, k, v and the options that are arrays, by name. A `Mask` or a bias object is a tree of arrays.
 Operands = dict[str, Any]
@@ -36,16 +37,32 @@ class Call(NamedTuple):
     options: tuple[tuple[str, Any], ...]
     shape: tuple[int, ...]  # of the result
     dtype: np.dtype[Any]
+    #: The log-sum-exp of a row that sees no key, or None if no log-sum-exp is wanted. The callback
+    #: writes it, so that `jax.debug_infs` meets no infinity that the caller did not ask for.
+    empty_lse: float | None
+    split: Split | None
 
     @property
     def sums(self) -> np.dtype[Any]:
-        return np.dtype(np.float64 if self.dtype == np.float64 else np.float32)
+        return sums_type(self.dtype)
+
+
+def sums_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the type in which the kernels add up a result of this type."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def attend(call: Call, operands: Operands) -> tuple[Array, Array]:
-    """Return the result and the log-sum-exp."""
-    return _attend(call, operands)
+def attend(call: Call, operands: Operands) -> Any:
+    """Return the result, and the log-sum-exp or None."""
+    if call.split is None:
+        return _attend_on_one_device(call, operands)
+    local = call._replace(shape=call.split.local_shape(call.shape))
+    return call.split.run(functools.partial(_attend_on_one_device, local), operands)
+
+
+def _attend_on_one_device(call: Call, operands: Operands) -> Any:
+    return _attend(call, vary(operands, varying_axes(operands)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -73,6 +90,7 @@ def _pull_back(call: Call, saved: Any, cotangents: tuple[Any, Any]) -> tuple[Ope
         name: jax.tree.map(lambda x: _shaped(x.shape, x.dtype), operands[name]) for name in wanted
     }
     gradients = _through_xla(_run_backward, call, shapes, operands, rows) if shapes else {}
+    gradients = jax.tree.map(typed_like, gradients, {name: operands[name] for name in wanted})
     return (dict.fromkeys(operands) | gradients,)
 
 
@@ -84,10 +102,16 @@ def _forward(call: Call, operands: Operands, *, for_backward: bool) -> Any:
     shapes = (
         # Gradients from a result that was rounded to a half type are several times less accurate.
         _shaped(call.shape, call.sums if for_backward else call.dtype),
-        _shaped(rows, call.sums),
+        None if call.empty_lse is None else _shaped(rows, call.sums),
         _shaped((*rows, 2), call.sums) if for_backward else None,
     )
-    return _through_xla(_run_forward, call, shapes, operands, ())
+    out, lse, stats = _through_xla(_run_forward, call, shapes, operands, ())
+    by_row = operands["q"].sum(-1)  # only its type is used
+    return (
+        typed_like(out, by_row[..., None]),
+        lse if lse is None else typed_like(lse, by_row),
+        stats,
+    )
 
 
 def _through_xla(
@@ -101,7 +125,7 @@ def _through_xla(
     kernel = buffer_callback(callback, shapes, vmap_method=method)
     final = jax.custom_jvp(lambda operands, rows: kernel(operands, rows))
     final.defjvp(_refuse_derivative)
-    return final(operands, rows)
+    return vary(final(operands, rows), varying_axes(operands))
 
 
 def _refuse_derivative(*_: Any) -> NoReturn:
@@ -113,6 +137,8 @@ def _refuse_derivative(*_: Any) -> NoReturn:
 def _run_forward(call: Call, results: Any, operands: Operands, _: Any) -> None:
     mapped = results[0].shape[: results[0].ndim - len(call.shape)]
     _core.forward(*_arguments(call, operands, mapped), *results)
+    if call.empty_lse not in (None, -np.inf):
+        results[1][results[1] == -np.inf] = call.empty_lse
 
 
 def _run_backward(call: Call, gradients: Operands, operands: Operands, rows: Any) -> None:

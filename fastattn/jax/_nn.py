@@ -12,7 +12,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from .._arrays import as_integer
-from ._attention import as_array, attention
+from ._attention import as_array, attend_with, attention
 
 # The score that JAX gives a hidden key, and so the residual of a row that sees none.
 _HIDDEN = -0.7 * float(np.finfo(np.float32).max)
@@ -79,16 +79,17 @@ def dot_product_attention(
     if local_window_size is not None:
         options = _band(local_window_size, bool(is_causal), lengths, queries, keys)
 
-    out, lse = attention(
-        q, k, v, bias=bias, mask=mask, scale=scale, layout="LHD", return_lse=True, **options
-    )
+    options |= {"q": q, "k": k, "v": v, "bias": bias, "mask": mask, "scale": scale}
+    options |= {"layout": "LHD", "return_lse": bool(return_residual)}
+    result = attend_with((attention.__kwdefaults__ or {}) | options, _HIDDEN)
+    out, lse = result if return_residual else (result, None)
     if (real := _lengths("query_seq_lengths", query_seq_lengths, batch, queries)) is not None:
-        is_real = (jnp.arange(queries) < real[:, None])[:, :, None]
-        out, lse = jnp.where(is_real[..., None], out, 0), jnp.where(is_real, lse, _HIDDEN)
-    if not return_residual:
+        is_real = jnp.arange(queries)[None, :, None] < real[:, None, None]
+        out = jnp.where(is_real[..., None], out, 0)
+        lse = None if lse is None else jnp.where(is_real, lse, _HIDDEN)
+    if lse is None:
         return out.reshape(shape)
-    residual = jnp.where(lse == -jnp.inf, _HIDDEN, lse).astype(out.dtype)
-    return out.reshape(shape), jax.lax.stop_gradient(residual.reshape(shape[:-1]))
+    return out.reshape(shape), jax.lax.stop_gradient(lse.astype(out.dtype).reshape(shape[:-1]))
 
 
 def _operands(**given: ArrayLike) -> list[Array]:

@@ -10,10 +10,6 @@ jax = pytest.importorskip("jax")
 
 from fastattn.jax import dot_product_attention  # noqa: E402
 
-needs_a_recent_yardstick = pytest.mark.skipif(
-    "return_residual" not in inspect.signature(jax.nn.dot_product_attention).parameters,
-    reason="this JAX has no return_residual, and ignores a window that comes alone",
-)
 Q, K, V = normal(2, 5, 4, 8), normal(2, 9, 2, 8, seed=1), normal(2, 9, 2, 8, seed=2)
 KEEP, BIAS = (normal(2, 1, 5, 9) > -1) | (np.arange(9) == 0), normal(4, 5, 9)
 LENGTHS = np.int32([12, 4])
@@ -34,7 +30,6 @@ def with_gradients(function, arrays, **arguments):
     return jax.jit(jax.grad(loss, has_aux=True))(arrays)
 
 
-@needs_a_recent_yardstick
 def test_the_signature():
     ours, theirs = (
         [(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values()]
@@ -57,7 +52,6 @@ def test_the_signature():
     ],
     ids=["arrays", "causal", "padded queries", "window ahead", "no batch"],
 )
-@needs_a_recent_yardstick
 def test_results_and_gradients(arrays, arguments):
     arrays = {"query": Q, "key": K, "value": V} | arrays
     assert_same(
@@ -66,7 +60,6 @@ def test_results_and_gradients(arrays, arguments):
     )
 
 
-@needs_a_recent_yardstick
 def test_traced_windows():
     def mapped(function):
         call = jax.vmap(lambda a, b: function(Q, K, V, local_window_size=(a, b)))
@@ -78,7 +71,6 @@ def test_traced_windows():
     assert not ours[3].any()
 
 
-@needs_a_recent_yardstick
 @pytest.mark.slow
 def test_bfloat16():
     arrays = {"query": Q, "key": K, "value": V}
@@ -120,3 +112,32 @@ def test_bad_input_is_named_while_tracing(wrong):
     arguments = {"query": Q, "key": K, "value": V} | wrong
     with pytest.raises(ValueError, match=rf"\b{next(iter(wrong))}\b"):
         jax.eval_shape(lambda: dot_product_attention(**arguments))
+
+
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize(
+    "transform", [jax.jit, pytest.param(lambda f: f, marks=pytest.mark.slow)], ids=["jit", "eager"]
+)
+def test_jaxs_strict_and_debugging_modes(transform, residual):
+    """The second sequence has no key. No promotion, infinity or NaN of ours may show."""
+    arrays = [x.astype(jax.numpy.bfloat16) for x in (Q, K, V)]
+    lengths = {"query_seq_lengths": np.int32([5, 2]), "key_value_seq_lengths": np.int32([9, 0])}
+
+    def loss(q, scale):
+        result = dot_product_attention(
+            q, *arrays[1:], scale=scale, local_window_size=3, return_residual=residual, **lengths
+        )
+        return jax.tree.leaves(result)[0].sum(), result
+
+    def run():
+        return transform(jax.grad(loss, (0, 1), has_aux=True))(arrays[0], 0.5), loss(arrays[0], 0.5)
+
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.debug_infs(True),
+        jax.debug_nans(True),
+        jax.checking_leaks(),
+    ):
+        got = run()
+    assert_same(got, run(), 0)

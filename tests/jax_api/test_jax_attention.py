@@ -165,7 +165,7 @@ def test_precision_reaches_the_kernels():
 
 
 def test_float64():
-    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64():
+    with jax.enable_x64():
         q = Q.astype(np.float64)
         assert_same(attention(q, K, V), fastattn.attention(q, K, V))
 
