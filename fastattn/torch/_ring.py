@@ -93,15 +93,16 @@ def _agree_and_attend(
 ) -> Tensor:
     peers = Peers(group)
     terms: dict[str, str] | Exception
-    try:
-        check_inputs(q, k, v)
-        options = convert(given)
-        attend(q, k, v, options | NO_KEYS, "contiguous")
-        q, k, v = _cast(q), _cast(k), _cast(v)
-        tokens, terms = _length(q, k, options), _terms(q, k, v, balanced, options)
-        terms |= {name: _describe(options.get(name)) for name in given}
-    except Exception as error:  # the others must hear of it, or they would wait for this rank
-        tokens, terms = 0, error
+    with peers.failing_together():  # on an interrupt
+        try:
+            check_inputs(q, k, v)
+            options = convert(given)
+            attend(q, k, v, options | NO_KEYS, "contiguous")
+            q, k, v = _cast(q), _cast(k), _cast(v)
+            tokens, terms = _length(q, k, options), _terms(q, k, v, balanced, options)
+            terms |= {name: _describe(options.get(name)) for name in given}
+        except Exception as error:  # the others must hear of it, or they would wait for this rank
+            tokens, terms = 0, error
     schedule = Schedule(peers.agree(tokens, terms), balanced, options)
     sinks = options.pop("sinks", None)
     if "alibi_slopes" in options:  # the backward pass must find them as they are now

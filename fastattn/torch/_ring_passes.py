@@ -166,9 +166,9 @@ class Differentiable(torch.autograd.Function):
     ) -> Tensor:
         with ring.peers.failing_together():
             out, stats = ring.forward(q, k, v, sinks)
-        ctx.ring = ring
-        ctx.save_for_backward(q, k, v, sinks, out, stats)
-        return out.to(_kernel.result_type(q, k, v))
+            ctx.ring = ring
+            ctx.save_for_backward(q, k, v, sinks, out, stats)
+            return out.to(_kernel.result_type(q, k, v))
 
     @staticmethod
     @once_differentiable

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 _REPORT_BYTES = 4096  # fixed, so that one collective gathers all reports
+_MOST_INTERFACES = 64  # Gloo does not say how many a group has
 _ERRORS = {error.__name__: error for error in (TypeError, ValueError, MemoryError, RuntimeError)}
 
 # Messages are matched by tag. These stay clear of the small ones that a program may use itself.
@@ -106,11 +108,13 @@ class Peers:
             raise
 
     def _hang_up(self) -> None:
-        # Gloo has no call for this, but closes all of a group's connections when a wait times out.
-        # A wait for a rank that is gone fails without that, so each rank is tried.
-        for peer in self._global_ranks:
-            if peer != self._global_ranks[self.rank]:
-                with contextlib.suppress(RuntimeError):
-                    never = dist.irecv(torch.empty(1, device="cpu"), peer, self._group, _UNSENT_TAG)
-                    assert never is not None
-                    never.wait(datetime.timedelta(milliseconds=1))
+        # Gloo has no call for this, but closes a set of connections when a wait on it times out.
+        # It has a set for each network interface, and consecutive tags take them in turn. A wait
+        # for a rank that is gone fails without closing the others, so each rank is tried.
+        others = [x for x in self._global_ranks if x != self._global_ranks[self.rank]]
+        for number, peer in itertools.product(range(_MOST_INTERFACES), others):
+            with contextlib.suppress(RuntimeError):
+                room = torch.empty(1, device="cpu")
+                never = dist.irecv(room, peer, self._group, _UNSENT_TAG + number)
+                assert never is not None
+                never.wait(datetime.timedelta(milliseconds=1))

@@ -14,8 +14,8 @@ PATIENCE = 120  # seconds; far less than Gloo's own, so that a hang fails the te
 GROUPS = {}
 
 
-def _serve(rank, size, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+def _serve(rank, size, store, pipe, interfaces):
+    os.environ["GLOO_SOCKET_IFNAME"] = ",".join(["lo"] * interfaces)
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
     GROUPS.update({n: dist.new_group(range(size - n, size)) for n in range(1, size)})
@@ -30,13 +30,13 @@ def _serve(rank, size, store, pipe):
 
 
 class Ranks:
-    def __init__(self, size, folder):
+    def __init__(self, size, folder, interfaces=1):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["pytest", "fastattn.torch"])  # so torch is imported once
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = rank, size, folder / "store", theirs
+            arguments = rank, size, folder / "store", theirs, interfaces
             self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             self.pipes.append(ours)

@@ -303,10 +303,19 @@ def on_rank_break(when, how):
         return "memory" if isinstance(error, MemoryError) else "error"
 
 
-@pytest.mark.parametrize("when", ["forward_for_training", "backward"])
-@pytest.mark.parametrize(("how", "answer"), [("dies", "died"), ("raises", "memory")])
-def test_a_failing_rank_ends_the_others_with_an_error(when, how, answer, tmp_path):
-    with Ranks(4, tmp_path) as own:
+@pytest.mark.parametrize(
+    ("when", "how", "interfaces"),
+    [
+        ("forward_for_training", "dies", 1),
+        ("forward_for_training", "raises", 2),
+        ("backward", "dies", 3),
+        ("backward", "raises", 1),
+        ("backward", "raises", 3),
+    ],
+)
+def test_a_failing_rank_ends_the_others_with_an_error(when, how, interfaces, tmp_path):
+    answer = "died" if how == "dies" else "memory"
+    with Ranks(4, tmp_path, interfaces) as own:
         assert own.run(4, on_rank_break, when, how) == ["error", answer, "error", "error"]
 
 
