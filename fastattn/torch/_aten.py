@@ -50,6 +50,8 @@ def sdpa(
     # A mode or a transform sees PyTorch's operators, as it would without the patch.
     if _private.dispatch_mode_count() or is_transformed() or _may_be_repeated(dropout_p):
         return None
+    if precision != "highest" and _private.is_in_function_forward():
+        precision = "highest"
     return serve(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision)
 
 

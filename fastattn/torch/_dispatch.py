@@ -10,7 +10,7 @@ from torch import Tensor
 from . import _autograd, _kernel, _operator, _plain, _structure
 from ._bypass import PLAIN_TYPES, has_tangent, is_exporting_onnx, is_transformed, may_bypass
 from ._kernel import FLOATS, Options
-from ._private import is_any_autocast_enabled, is_grad_tracking
+from ._private import is_any_autocast_enabled, is_grad_tracking, is_in_function_forward
 
 
 def attend(
@@ -56,6 +56,9 @@ def _attend_directly(
     if _autograd.is_needed(q, k, v, options):
         run = _kernel.forward_for_training
         return _autograd.record(run, q, k, v, options, order, 1 + return_lse)
+    if "precision" in options and is_in_function_forward():
+        # This may be a reentrant checkpoint, whose second run needs gradients and so is exact.
+        options = options | {"precision": "highest"}
     out = _kernel.new_result(q, k, v, options, order)
     lse = _kernel.new_sums(out) if return_lse else None
     _kernel.forward(q, k, v, options, out, lse, None)

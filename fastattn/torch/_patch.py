@@ -108,10 +108,10 @@ class _Patches:
 
     def _register(self) -> None:
         library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-        # PyTorch has no kernel under these keys, so nothing is overwritten. "Autograd" reaches
-        # only the CPU, since on other devices the operator's own decomposition comes first.
-        for key in "CPU", "Autograd":
-            library.impl(_aten.SDPA, _sdpa, key)  # type: ignore[no-untyped-call]
+        # PyTorch has no kernel under these keys, so nothing is overwritten. A kernel under "CPU"
+        # would tell tracers that the operator has no decomposition there, and they would keep it.
+        library.impl(_aten.SDPA, _sdpa_with_autograd, "AutogradCPU")  # type: ignore[no-untyped-call]
+        library.impl(_aten.SDPA, _sdpa_without_autograd, "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
         for operator, stand_in in _aten.KERNELS.items():
             kernel = hide_from_compiler(_above_the_backend(operator, stand_in))
             library.impl(operator, kernel, "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
@@ -141,14 +141,25 @@ def _count(held: tuple[Patch, ...]) -> None:
 
 
 @hide_from_compiler
-def _sdpa(*arguments: Any, **keywords: Any) -> Any:
+def _sdpa_with_autograd(*arguments: Any, **keywords: Any) -> Any:
+    return _sdpa(_aten.SDPA.decompose, arguments, keywords)
+
+
+@hide_from_compiler
+def _sdpa_without_autograd(keys: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Under `inference_mode`, no autograd kernel runs."""
+    theirs = functools.partial(_private.below_backend_select, _aten.SDPA, keys)
+    return _sdpa(theirs, arguments, keywords)
+
+
+def _sdpa(theirs: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
     held = _PATCHES.held
     if held and (result := _aten.sdpa(held[-1].precision, *arguments, **keywords)) is not None:
         _count(held)
         return result
     before, _THREAD.handed_over = _THREAD.handed_over, True
     try:
-        return _aten.SDPA.decompose(*arguments, **keywords)
+        return theirs(*arguments, **keywords)
     finally:
         _THREAD.handed_over = before
 

@@ -19,6 +19,7 @@ from torch._functorch.pyfunctorch import (
 )
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
+from torch.jit import _trace
 from torch.jit._builtins import _register_builtin
 from torch.nn.attention import flex_attention
 from torch.utils._python_dispatch import _disable_current_modes
@@ -69,7 +70,7 @@ unwrap_if_dead = _C._functorch.unwrap_if_dead
 
 def bare_apply(function: type[torch.autograd.Function]) -> Any:
     """Return `function.apply` without its checks for `torch.func`, which take microseconds."""
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
@@ -142,6 +143,9 @@ def assume_constant_result(function: _F) -> _F:
 
 
 # ---- The drop-in and `patch`
+
+#: `torch.jit` has this too, but does not list it.
+TracerWarning = _trace.TracerWarning
 
 #: PyTorch's function, even after a program has put the drop-in in its place in `nn.functional`.
 native_sdpa = _C._nn.scaled_dot_product_attention

@@ -159,7 +159,7 @@ def serve(
     if is_dynamo_compiling() or not _private.is_jit_tracing():
         return _serve(options, grouped, *tensors)
     # The tracer warns of every look at a shape, which PyTorch's function takes unseen, in C++.
-    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+    with warnings.catch_warnings(action="ignore", category=_private.TracerWarning):
         return _serve(options, grouped, *tensors)
 
 

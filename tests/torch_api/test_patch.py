@@ -1,14 +1,17 @@
 """`patch()`: a program gives what it gave without it, and our kernels do the work."""
 
 import contextlib
+import functools
 import io
 import threading
 
 import pytest
+from children import python
 
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch.nn.attention.bias import causal_lower_right  # noqa: E402
 from torch.nn.functional import scaled_dot_product_attention as sdpa  # noqa: E402
@@ -112,7 +115,10 @@ def test_a_lower_precision_applies_only_without_gradients():
     q = randn(1, 1, 256, 64, grad=True)
     with patch("low"):
         assert torch.equal(sdpa(q, q, q), attention(q, q, q))
-        assert_close(checkpoint(sdpa, q, q, q, use_reentrant=False), attention(q, q, q))
+        for reentrant in False, True:
+            for function in sdpa, functools.partial(attention, precision="low"):
+                got = checkpoint(function, q, q, q, use_reentrant=reentrant)
+                assert_close(got, attention(q, q, q))
         with torch.no_grad():
             assert torch.equal(sdpa(q, q, q), attention(q, q, q, precision="low"))
 
@@ -325,16 +331,40 @@ def test_onnx(dynamo):
     assert_close(got, model(x), atol=1e-5, rtol=1e-5)
 
 
+def print_decomposed_graphs():
+    def operators():
+        graphs = []
+        for shape in (3, 1, 2, 7, 8), (3, 2, 7, 8):
+            inputs = tuple(randn(*shape))
+            program = torch.export.export(Attend(), inputs)
+            graphs += program.run_decompositions({}), program.run_decompositions()
+            for mode in torch.enable_grad, torch.inference_mode:
+                with mode():
+                    graphs.append(make_fx(Attend())(*inputs))
+        return [[str(node.target) for node in form.graph.nodes] for form in graphs]
+
+    print(operators())
+    with patch():
+        print(operators())
+
+
 @pytest.mark.slow
 def test_an_exported_program_is_decomposed_as_without_it():
-    def operators():
-        program = torch.export.export(Attend(), tuple(randn(3, 1, 2, 7, 8)))
-        forms = program.run_decompositions({}), program.run_decompositions()
-        return [[node.target for node in form.graph.nodes] for form in forms]
+    """In a new process, since an earlier patch may have left its entries in the dispatcher."""
+    code = f"import runpy; runpy.run_path({__file__!r})['print_decomposed_graphs']()"
+    done = python("-c", code)
+    assert done.returncode == 0, done.stderr
+    without, patched = done.stdout.splitlines()
+    assert patched == without
 
-    with patch():
-        patched = operators()
-    assert patched == operators()
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_tracer_decomposes_the_function(mode):
+    with patch(), mode():
+        graph = make_fx(Attend())(*randn(3, 1, 2, 7, 8)).graph
+    assert torch.ops.aten.scaled_dot_product_attention.default not in [
+        x.target for x in graph.nodes
+    ]
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
