@@ -11,8 +11,11 @@ except ModuleNotFoundError as _error:
         name="torch",
     ) from _error
 
+from . import _passes
+from . import bert_padding as bert_padding
+from . import layers as layers
 from ._batched import flash_attn_func, flash_attn_kvpacked_func, flash_attn_qkvpacked_func
-from ._install import install
+from ._install import VERSION, install
 from ._kvcache import flash_attn_with_kvcache
 from ._varlen import (
     flash_attn_varlen_func,
@@ -20,8 +23,9 @@ from ._varlen import (
     flash_attn_varlen_qkvpacked_func,
 )
 
-#: The release of FlashAttention whose signatures these are. Programs read it to choose arguments.
-__version__ = "2.8.3"
+__version__ = VERSION
+_flash_attn_forward = _wrapped_flash_attn_forward = _passes.forward
+_flash_attn_backward = _wrapped_flash_attn_backward = _passes.backward
 
 __all__ = [
     "flash_attn_func",

@@ -14,9 +14,20 @@ from torch import Tensor
 
 from .. import _core
 from .._arrays import as_integer, as_number
-from ..torch._kernel import FLOATS, Options
+from ..torch import _dispatch
+from ..torch._arguments import convert
+from ..torch._kernel import AS_QUERY, FLOATS, Options
 
 Integers = NDArray[np.int64]
+
+AXES = ("batch", "tokens", "heads", "features")
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
+    """Run a checked call. As in FlashAttention, the result lies in memory as q does."""
+    given = dict(options)
+    return_lse = given.pop("return_lse")
+    return _dispatch.attend(q, k, v, convert(given), AS_QUERY, return_lse)
 
 
 def check_floats(axes: Sequence[str], **tensors: Tensor) -> None:
@@ -52,7 +63,7 @@ def translate(
     heads: int,
 ) -> Options:
     """Return the options that all the functions share. No sequence has more than `keys` keys."""
-    options: Options = {"causal": causal}
+    options: Options = {"causal": causal if type(causal) is bool else _flag("causal", causal)}
     if softmax_scale is not None:
         options["scale"] = _finite("softmax_scale", softmax_scale)
     if (cap := _finite("softcap", softcap)) > 0:
@@ -120,9 +131,35 @@ def one_for_each(name: str, given: Any, batch: int, most: int | Integers) -> Int
     return values
 
 
-def _check_float(name: str, x: object) -> None:
+def boundaries(side: str, given: Tensor, longest: int, tokens: int | None) -> Integers:
+    """Return a checked copy of `cu_seqlens`. `side` ends its name and that of `max_seqlen`."""
+    name = f"cu_seqlens{side}"
+    starts = np.array(_core.integers(name, given))
+    if starts.ndim != 1 or not starts.size:
+        raise ValueError(f"{name} has shape {starts.shape}, but must be (batch + 1,)")
+    if starts.min() < 0 or (starts[1:] < starts[:-1]).any():
+        raise ValueError(f"{name} is {starts}, but must not be negative or decrease")
+    if tokens is not None and starts[-1] > tokens:
+        raise ValueError(f"{name} ends at {starts[-1]}, but there are {tokens} tokens")
+    if (actual := np.diff(starts).max(initial=0)) > longest:
+        raise ValueError(f"max_seqlen{side} is {longest}, but a sequence has {actual} tokens")
+    return starts
+
+
+def check_tensor(name: str, x: object) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
+
+
+def _flag(name: str, x: Any) -> bool:
+    """FlashAttention's C++ takes None, a number or an array of one, but no string or list."""
+    if (x is None or hasattr(x, "__bool__")) and math.prod(getattr(x, "shape", ())) == 1:
+        return bool(x)
+    raise TypeError(f"{name} must be True or False, not {x!r}")
+
+
+def _check_float(name: str, x: Tensor) -> None:
+    check_tensor(name, x)
     if not x.is_cpu:
         raise TypeError(f"{name} is on {x.device}, but must be on the CPU")
     if x.dtype not in FLOATS:
@@ -130,7 +167,14 @@ def _check_float(name: str, x: object) -> None:
 
 
 def _finite(name: str, x: Any) -> float:
-    number = x if type(x) is float else as_number(name, x)
+    number = x if type(x) is float else as_number(name, _one_number(x))
     if not -math.inf < number < math.inf:
         raise ValueError(f"{name} must be a finite number, not {number}")
     return number
+
+
+def _one_number(x: Any) -> Any:
+    """FlashAttention's C++ also takes a bool, or a tensor of one element, for a number."""
+    if isinstance(x, Tensor) and x.numel() == 1:
+        return x.reshape(())
+    return int(x) if type(x) is bool else x

@@ -7,8 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..torch import attention
+from ..torch._kernel import Options
 from ._arguments import (
+    AXES,
+    attend,
     check_floats,
     translate,
     translate_dropout,
@@ -16,8 +18,6 @@ from ._arguments import (
     with_probabilities,
     without_autocast,
 )
-
-AXES = ("batch", "tokens", "heads", "features")
 
 
 def flash_attn_func(
@@ -71,16 +71,10 @@ def flash_attn_func(
     >>> flash_attn_func(q, v, v, causal=True).flatten().tolist()
     [0.0, 2.0, 3.0]
     """
-    check_floats(AXES, q=q, k=k, v=v)
-    if not q.shape[0] == k.shape[0] == v.shape[0]:
-        raise ValueError(
-            f"q, k and v have batches of {len(q)}, {len(k)} and {len(v)}, but must have one size"
-        )
-    sizes = {"keys": k.shape[1], "batch": q.shape[0], "heads": q.shape[2]}
-    options = translate(softmax_scale, causal, window_size, softcap, alibi_slopes, **sizes)
+    options = batch_options(q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= translate_dropout(dropout_p, return_attn_probs)
     with without_autocast():
-        result = attention(q, k, v, layout="LHD", **options)
+        result = attend(q, k, v, options)
     return with_probabilities(*result) if return_attn_probs else result
 
 
@@ -117,3 +111,14 @@ def flash_attn_kvpacked_func(
     k, v = unpack("kv", kv, AXES)
     scores = softmax_scale, causal, window_size, softcap, alibi_slopes
     return flash_attn_func(q, k, v, dropout_p, *scores, deterministic, return_attn_probs)
+
+
+def batch_options(q: Tensor, k: Tensor, v: Tensor, *scores: Any) -> Options:
+    """Check a batch, and return our options for the arguments that `translate` takes."""
+    check_floats(AXES, q=q, k=k, v=v)
+    batch, _, heads, _ = q.shape
+    if not batch == k.shape[0] == v.shape[0]:
+        raise ValueError(
+            f"q, k and v have batches of {len(q)}, {len(k)} and {len(v)}, but must have one size"
+        )
+    return translate(*scores, keys=k.shape[1], batch=batch, heads=heads) | {"layout": "LHD"}

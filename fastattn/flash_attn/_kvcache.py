@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from .. import _core
-from ..torch import attention
 from ..torch._bypass import outside_graphs
 from ..torch._kernel import Options
 from ._arguments import (
+    AXES,
     Integers,
     as_flash_lse,
+    attend,
     check_floats,
     one_for_each,
     translate,
     whole,
     without_autocast,
 )
-from ._batched import AXES
 from ._pages import attend_to_pages, check_blocks, places, read_block_table
 from ._rotary import check_tables, rotate
 
@@ -125,12 +125,17 @@ def flash_attn_with_kvcache(
             if rotary_cos is None or rotary_sin is None or k is None:
                 raise ValueError("rotary_cos and rotary_sin need each other, and k and v")
             # FlashAttention gives the queries their own positions only where a rule uses them.
-            steps = np.arange(queries) * (bool(causal) or "window" in options)
+            steps = np.arange(queries) * (options["causal"] or "window" in options)
             q_positions = starts[:, None] + steps
             last = max(positions.max(initial=-1), q_positions.max(initial=-1))
-            check_tables(rotary_cos, rotary_sin, features, last + 1)
-            q = rotate(q, rotary_cos, rotary_sin, q_positions, rotary_interleaved)
-            k = rotate(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
+            check_tables(features, last + 1, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+            q, k = (
+                rotate(x, rotary_cos[rows], rotary_sin[rows], rotary_interleaved)
+                for x, rows in (
+                    (q, torch.from_numpy(q_positions)),
+                    (k, torch.from_numpy(positions)),
+                )
+            )
         if k is not None and v is not None:
             where = places(table, np.arange(batch)[:, None], positions, k_cache.shape[1])
             with torch.inference_mode():  # in which the cache may have been made
@@ -204,7 +209,7 @@ def _attend_to_rows(
         x[: len(q), :longest] if longest else x.new_empty((len(q), 0, *x.shape[2:]))
         for x in (k_cache, v_cache)
     )
-    return attention(q, k, v, kv_lengths=torch.from_numpy(ends), layout="LHD", **options)
+    return attend(q, k, v, options | {"kv_lengths": torch.from_numpy(ends), "layout": "LHD"})
 
 
 class _NoGradient(torch.autograd.Function):

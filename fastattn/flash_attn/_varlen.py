@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import _core
-from ..torch import attention_varlen
 from ..torch._bypass import outside_graphs
-from ..torch._kernel import Options
-from . import _batched
+from ..torch._kernel import Options, like_query
+from ..torch._private import is_jit_tracing
+from ._arguments import AXES as BATCH_AXES
 from ._arguments import (
     Integers,
+    attend,
+    boundaries,
     check_floats,
     translate,
     translate_dropout,
@@ -80,7 +81,7 @@ def flash_attn_varlen_func(
     [2.0, 2.0, 7.0]
     """
     check_floats(AXES, q=q)
-    check_floats(AXES if block_table is None else _batched.AXES, k=k, v=v)
+    check_floats(AXES if block_table is None else BATCH_AXES, k=k, v=v)
     if k.dtype != q.dtype:
         raise TypeError(f"k is {k.dtype}, but must be {q.dtype}, as q is")
     if k.shape[:-1] != v.shape[:-1]:
@@ -96,9 +97,10 @@ def flash_attn_varlen_func(
     options |= translate_dropout(dropout_p, return_attn_probs)
 
     with without_autocast():
-        if block_table is None and (torch.compiler.is_compiling() or torch._C._is_tracing()):
+        if block_table is None and (torch.compiler.is_compiling() or is_jit_tracing()):
             # A graph cannot read the boundaries. The kernels check that they cover the tokens.
-            result = attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+            options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+            result = attend(q, k, v, options)
         else:
             bounds = cu_seqlens_q, cu_seqlens_k, longest_q, longest_k
             result = _attend_between(q, k, v, *bounds, block_table, options)
@@ -163,10 +165,10 @@ def _attend_between(
     options: Options,
 ) -> Any:
     """Attend within the tokens that the boundaries cover, which may leave padding at the ends."""
-    queries = _boundaries("q", cu_seqlens_q, longest_q, len(q))
-    keys = _boundaries("k", cu_seqlens_k, longest_k, len(k) if block_table is None else None)
+    queries = boundaries("_q", cu_seqlens_q, longest_q, len(q))
+    keys = boundaries("_k", cu_seqlens_k, longest_k, len(k) if block_table is None else None)
     padding = int(queries[0]), len(q) - int(queries[-1])
-    q, queries = _between(q, queries), queries - queries[0]
+    whole_q, q, queries = q, _between(q, queries), queries - queries[0]
     if block_table is None:
         k, v = _between(k, keys), _between(v, keys)
         result = _attend(q, k, v, queries, keys - keys[0], options)
@@ -175,9 +177,10 @@ def _attend_between(
         result = _attend_to_blocks(q, k, v, queries, np.diff(keys), table, options)
     if not any(padding):
         return result
-    if not options["return_lse"]:
-        return pad(result, (0, 0, 0, 0, *padding))
-    return pad(result[0], (0, 0, 0, 0, *padding)), pad(result[1], (0, 0, *padding), value=-np.inf)
+    out, lse = result if options["return_lse"] else (result, None)
+    padded = like_query(whole_q, v.shape[-1]).zero_()
+    padded[padding[0] : padding[0] + len(q)] = out
+    return padded if lse is None else (padded, pad(lse, (0, 0, *padding), value=-np.inf))
 
 
 def _attend_to_blocks(
@@ -202,21 +205,10 @@ def _attend_to_blocks(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, queries: Integers, keys: Integers, options: Options
 ) -> Any:
-    return attention_varlen(q, k, v, torch.from_numpy(queries), torch.from_numpy(keys), **options)
+    bounds = {"cu_seqlens_q": torch.from_numpy(queries), "cu_seqlens_k": torch.from_numpy(keys)}
+    return attend(q, k, v, options | bounds)
 
 
 def _between(x: Tensor, starts: Integers) -> Tensor:
     # The gradient of a slice is a copy, so a whole tensor is not sliced.
     return x if starts[-1] - starts[0] == len(x) else x[starts[0] : starts[-1]]
-
-
-def _boundaries(side: str, given: Tensor, longest: int, tokens: int | None) -> Integers:
-    name = f"cu_seqlens_{side}"
-    starts = np.array(_core.integers(name, given))
-    if starts.min() < 0 or (starts[1:] < starts[:-1]).any():
-        raise ValueError(f"{name} is {starts}, but must not be negative or decrease")
-    if tokens is not None and starts[-1] > tokens:
-        raise ValueError(f"{name} ends at {starts[-1]}, but {side} has {tokens} tokens")
-    if (actual := np.diff(starts).max(initial=0)) > longest:
-        raise ValueError(f"max_seqlen_{side} is {longest}, but a sequence has {actual} tokens")
-    return starts

@@ -27,6 +27,7 @@ _RARE = _structure.NAMES | {"threads", "seed"}
 # lies as (B, L, H, Dv); or one of the drop-in's two, which also say whose habits to follow.
 FUSED = "like_q"  # PyTorch's fused kernel would run: the result has the shape and order of q
 UNFUSED = "unfused"  # its plain operators would: the result is contiguous
+AS_QUERY = "as_query"  # FlashAttention's order, for inputs of one type and batch: see `like_query`
 
 #: Whether PyTorch's fused kernel takes fewer KV heads than query heads.
 FUSES_GROUPS: bool = torch.__version__ >= "2.9.dev0"
@@ -56,6 +57,8 @@ def new_result(
         if unrounded and q.itemsize == 2:
             return torch.empty_like(q, dtype=torch.float32)
         return torch.empty_like(q)
+    if order == AS_QUERY:
+        return like_query(q, v.shape[-1], sums_type(q.dtype) if unrounded else q.dtype)
     shape: tuple[int, ...] = q.shape
     k_shape, v_shape = k.shape, v.shape
     if not (
@@ -71,6 +74,13 @@ def new_result(
         _, H, L, Dv = shape
         return q.new_empty_strided(shape, (L * H * Dv, Dv, H * Dv, 1), dtype=dtype)
     return q.new_empty(size=shape, dtype=dtype)  # by keyword, it is parsed in half the time
+
+
+def like_query(q: Tensor, features: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Allocate a result whose axes lie in the order of q's, if its features are innermost."""
+    if features == q.shape[-1] and q.stride(-1) == 1:
+        return torch.empty_like(q, dtype=dtype)
+    return q.new_empty(size=(*q.shape[:-1], features), dtype=dtype)
 
 
 def _broadcast_result(
@@ -126,7 +136,7 @@ def forward_for_training(
 
 def paged(q: Tensor, k: Tensor, v: Tensor, table: Any, lengths: Any, options: Options) -> Any:
     """Return `fastattn.attention_paged` of tensors, as tensors."""
-    out = q.new_empty((*q.shape[:-1], v.shape[-1]))
+    out = like_query(q, v.shape[-1])
     lent = _lend(options | {"out": out}, k)
     result = _core.attention_paged(to_dlpack(q), to_dlpack(k), to_dlpack(v), table, lengths, lent)
     return (out, torch.from_numpy(result[1])) if options.get("return_lse") else out

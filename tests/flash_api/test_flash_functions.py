@@ -1,10 +1,12 @@
 """FlashAttention's batched and packed functions, and `install`."""
 
 import doctest
+import importlib.metadata
 import inspect
 import itertools
 import sys
 
+import numpy as np
 import pytest
 from children import python
 
@@ -104,6 +106,61 @@ def test_a_side_as_long_as_the_keys_is_open():
     assert_close(flash.flash_attn_func(q, k, k, window_size=(3, 3)), flash.flash_attn_func(q, k, k))
 
 
+def test_an_open_side_stays_open_with_more_queries_than_keys():
+    """FlashAttention's kernels would close it at S keys, and so hide keys from the first rows."""
+    q, k, v = torch.zeros(1, 6, 1, 1), torch.zeros(1, 2, 1, 1), torch.tensor([2.0, 4.0])
+    out = flash.flash_attn_func(q, k, v.view(k.shape), window_size=(0, -1))
+    assert out.flatten().tolist() == [3, 3, 3, 3, 3, 4]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("trains", [False, True])
+def test_results_lie_in_memory_as_the_queries_do(trains, dtype):
+    heads_first = normal(2, 4, 5, 8, dtype=dtype).requires_grad_(trains).transpose(1, 2)
+    k, starts, table = normal(2, 5, 2, 8, dtype=dtype), ints(0, 2, 5), ints([1], [0])
+    calls = [
+        lambda q: flash.flash_attn_func(q, k, k),
+        lambda q: flash.flash_attn_with_kvcache(q, k, k),
+        lambda q: flash.flash_attn_with_kvcache(q, k, k, block_table=table),
+        lambda q: flash.flash_attn_varlen_func(q[0], k[0], k[0], starts, starts, 3, 3),
+        lambda q: flash.flash_attn_varlen_func(q[0], k[0], k[0], starts[:2], starts[:2], 3, 3),
+        lambda q: flash.flash_attn_varlen_func(q[0], k, k, starts, starts, 3, 3, block_table=table),
+    ]
+    for call in calls:
+        got, want = call(heads_first), call(heads_first.contiguous())
+        assert got.transpose(-2, -3).is_contiguous() and want.is_contiguous()
+        assert_close(got, want)
+        assert call(heads_first.mT.contiguous().mT).is_contiguous()  # features must be innermost
+
+
+@pytest.mark.parametrize(
+    "causal", [None, 0, 2, 1.0, np.True_, torch.tensor([True]), torch.zeros(())]
+)
+def test_flags_and_numbers_of_any_kind(causal):
+    q = normal(1, 4, 2, 4)
+    want = flash.flash_attn_func(q, q, q, 0.0, 0.5, bool(causal))
+    given = {"softmax_scale": torch.tensor([0.5]), "causal": causal, "softcap": False}
+    assert_close(flash.flash_attn_func(q, q, q, 0, **given, deterministic=None), want)
+    assert_close(flash.flash_attn_with_kvcache(q, q, q, **given), want)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_the_passes_that_sharding_code_calls(dropout):
+    """Two queries see no key. The result is linear in v, so v . dv is dout . out."""
+    q, (k, v) = normal(2, 7, 4, 6).requires_grad_(), normal(2, 2, 5, 2, 6, seed=1).requires_grad_()
+    scores, dout = (dropout, 0.3, True, 2, -1, 0.0, None), normal(2, 7, 4, 6, seed=2)
+    with torch.no_grad():
+        out, lse, _, state = flash._wrapped_flash_attn_forward(q, k, v, *scores, False)
+        got = [torch.empty_like(x) for x in (q, k, v)]
+        dots = flash._wrapped_flash_attn_backward(
+            dout, q, k, v, out, lse, *got, *scores, False, state
+        )
+    assert_close(dots.sum(), (v * got[2]).sum())
+    if not dropout:
+        want = flash.flash_attn_func(q, k, v, 0.0, 0.3, True, (2, -1))
+        assert_close((out, got), (want, torch.autograd.grad(want, (q, k, v), dout)))
+
+
 def test_dropout_follows_the_generator():
     qkv, results = normal(1, 9, 3, 2, 4), []
     for seed in 0, 0, 1:
@@ -136,6 +193,7 @@ X = normal(2, 4, 2, 4)
         {"dropout_p": 1.0},
         {"softmax_scale": float("nan")},
         {"causal": "yes"},
+        {"causal": torch.ones(2)},
         {"window_size": 3},
         {"window_size": (None, 0)},
         {"softcap": None},
@@ -173,7 +231,9 @@ def test_bad_packed_input_is_named(wrong):
 def no_flash_attn(monkeypatch, tmp_path):
     """Hide any real package, and return the one folder that imports search."""
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    for name in "flash_attn", "flash_attn.flash_attn_interface":
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    for part in "", ".flash_attn_interface", ".bert_padding", ".layers", ".layers.rotary":
+        name = f"flash_attn{part}"
         monkeypatch.setitem(sys.modules, name, None)  # So that whatever was there comes back.
         monkeypatch.delitem(sys.modules, name)
     return tmp_path
@@ -188,6 +248,18 @@ def test_install(no_flash_attn):
 
     assert flash_attn is flash_attn.flash_attn_interface is flash
     assert flash_attn_func is flash.flash_attn_func
+    import flash_attn.layers.rotary
+    from flash_attn.bert_padding import unpad_input
+    from flash_attn.layers.rotary import RotaryEmbedding
+
+    assert unpad_input is flash.bert_padding.unpad_input
+    assert RotaryEmbedding is flash.layers.rotary.RotaryEmbedding
+    for name in "flash_attn", "flash-attn":
+        assert importlib.metadata.version(name) == flash_attn.__version__ == "2.8.3"
+    assert importlib.metadata.packages_distributions() == {"flash_attn": ["flash_attn"]}
+    assert not importlib.metadata.entry_points()
+    with pytest.raises(importlib.metadata.PackageNotFoundError):
+        importlib.metadata.version("flash_attn_3")
 
 
 def test_install_leaves_the_real_package(no_flash_attn):
@@ -206,7 +278,7 @@ def test_install_disturbs_no_package_that_looks_for_the_real_one(package):
     model = {"transformers": "LlamaModel", "diffusers": "UNet2DConditionModel"}[package]
     code = f"import fastattn.flash_attn as ours; ours.install(); from {package} import {model}"
     done = python("-c", code)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "flash" not in done.stderr, done.stderr
 
 
 def test_pytorch_is_optional():

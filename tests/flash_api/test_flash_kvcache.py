@@ -127,7 +127,7 @@ NEW = normal(2, 2, 2, 6)
         {"rotary_sin": ANGLES},
         {"rotary_cos": ANGLES[:3], "rotary_sin": ANGLES[:3]},
         {"rotary_cos": ANGLES.tile(2), "rotary_sin": ANGLES.tile(2)},
-        {"causal": None},
+        {"causal": "yes"},
         {"alibi_slopes": torch.ones(3)},
         {"alibi_slopes": torch.ones(2, device="meta")},
         {"num_splits": "many"},

@@ -1,0 +1,1 @@
+"""FlashAttention's layers that models import. Only `rotary` is here."""
