@@ -59,14 +59,27 @@ class BuildTargets(build_ext):
         self.copy_file(str(linked), str(destination))
 
 
-# Hidden visibility leaves the init function as the only export. Nothing needs the other names.
+# Hidden visibility leaves the init functions as the only exports. Nothing needs the other names.
 STRIP = ["-Wl,-x"] if PLATFORM.startswith("macosx") else ["-s"]
 # Warnings that only the generated code raises.
 CYTHON_NOISE = ["-Wno-sign-compare", "-Wno-unused-parameter"]
 
+DIRECTIVES = {
+    "language_level": 3,
+    "infer_types": True,
+    "boundscheck": False,
+    "wraparound": False,
+    "cdivision": True,
+    "cpow": True,
+    "auto_pickle": False,
+    "binding": False,
+}
+modules = cythonize("fastattn/**/*.pyx", build_dir="build", compiler_directives=DIRECTIVES)
+
+# One library holds all the modules, so that they share one C core. _core.pyx loads them.
 core = Extension(
     "fastattn._core",
-    ["fastattn/_core.pyx"],
+    sorted(source for module in modules for source in module.sources),
     include_dirs=["csrc"],
     depends=sorted(str(path) for path in Path("csrc").rglob("*.[ch]")),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
@@ -77,7 +90,7 @@ core = Extension(
 )
 
 setup(
-    ext_modules=cythonize([core], build_dir="build"),
+    ext_modules=[core],
     cmdclass={"build_ext": BuildTargets},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

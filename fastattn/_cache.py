@@ -183,7 +183,8 @@ class KVCache:
     def __copy__(self) -> Self:
         """Return an independent cache, which shares each page until one of the two writes to it."""
         clone = object.__new__(type(self))
-        vars(clone).update(vars(self), _cell=_core.Cell(self._cell.contents.copy()))
+        vars(clone).update(vars(self))
+        clone._cell = self._cell.copy()
         return clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -211,12 +212,12 @@ _ORDER = _core.option_order(KVCache.attend.__kwdefaults__ or ())
 
 def cache_attend(cache: KVCache, q: object, options: dict[str, Any]) -> None:
     """Fill ``options["out"]``, of any float type. No option has a default, not even "causal"."""
-    cache._cell.contents.attend_into(q, options)
+    cache._cell.attend_into(q, options)
 
 
 def cache_weights(cache: KVCache, q: Input, **options: Any) -> Result:
     """Return the weights of the same call to `attend`."""
-    return cache._cell.contents.weights(q, {"causal": True, **options})
+    return cache._cell.weights(q, {"causal": True, **options})
 
 
 @contextlib.contextmanager
@@ -225,7 +226,7 @@ def undone_on_error(cache: KVCache) -> Iterator[None]:
 
     `truncate` would leave pages rounded or freed.
     """
-    with cache._cell.lock():
+    with cache._cell:
         contents = cache._cell.contents
         try:
             yield

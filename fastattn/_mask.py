@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from . import _mask_builders as builders
 from ._mask_builders import Parts, Rule, Shape
-from ._mask_lines import MOST, PIECE_PAIRS, WORD_BITS, Bools, is_valid, kept_shares, read_dense
+from ._mask_lines import MOST, Bools, StoredMask, is_valid, kept_shares, to_dense
 from ._types import Input
 
 _FORMAT = 1  # of pickles
 
 
 @final
-class Mask:
+class Mask(StoredMask):
     """An immutable stand-in for a bool array that broadcasts to ``(..., H, L, S)``.
 
     Build it once with one of the constructors, and pass it as `mask` to many calls. A call's time
@@ -36,11 +36,6 @@ class Mask:
 
     __module__ = "fastattn"
     __array_ufunc__ = None  # so that ``array & mask`` comes here
-
-    # See _mask_lines.py. The extension clamps what it reads from these, whatever they hold.
-    _rows: Any
-    _words: Any
-    _shape: Shape
 
     def __init__(self, *args: NoReturn, **kwargs: NoReturn) -> None:
         raise TypeError(
@@ -167,12 +162,7 @@ class Mask:
     def to_dense(self) -> Bools:
         """Return the bool array that this stands for, which takes a byte for each pair."""
         rows, words, shape = self._numpy_parts()
-        entries, keys = rows.reshape(-1, 3), shape[-1]
-        dense = np.empty((len(entries), keys), bool)
-        step = max(PIECE_PAIRS // (keys + WORD_BITS), 1)
-        for first in range(0, len(entries), step):
-            dense[first : first + step] = read_dense(entries[first : first + step], words, keys)
-        dense = dense.reshape(*rows.shape[:-1], keys)
+        dense = to_dense(rows, words, shape[-1])
         return dense if dense.shape == shape else np.broadcast_to(dense, shape).copy()
 
     def __and__(self, other: Mask | Bools) -> Mask:
@@ -220,10 +210,6 @@ class Mask:
         if not isinstance(other, Mask):
             return NotImplemented  # type: ignore[no-any-return]
         return Mask._from_parts(*builders.combine(how, self._numpy_parts(), other._numpy_parts()))
-
-    def _parts(self) -> tuple[Any, Any, Shape]:
-        """Take this apart, for a framework that can only carry arrays and integers."""
-        return self._rows, self._words, self._shape
 
     @staticmethod
     def _from_parts(rows: Any, words: Any, shape: Sequence[int]) -> Mask:

@@ -25,6 +25,18 @@ PIECE_PAIRS = 1 << 19
 PIECE_RUNS = 1 << 14
 
 
+class StoredMask:
+    """What the extension knows of a `Mask`. It clamps what it reads, whatever the arrays hold."""
+
+    _rows: Any  # the entries
+    _words: Any
+    _shape: tuple[int, ...]
+
+    def _parts(self) -> tuple[Any, Any, tuple[int, ...]]:
+        """Take this apart, for a framework that can only carry arrays and integers."""
+        return self._rows, self._words, self._shape
+
+
 class Runs(NamedTuple):
     """The kept keys of some lines, laid end to end with one unused place after each line.
 
@@ -229,6 +241,16 @@ def read_dense(entries: Words, words: Words, keys: int) -> Bools:
         return bits.reshape(len(entries), width * WORD_BITS)[:, :keys]
     runs = read_runs(entries, words, keys)
     return _paint(runs.starts, runs.ends, runs.lines * (keys + 1)).reshape(-1, keys + 1)[:, :keys]
+
+
+def to_dense(rows: Words, words: Words, keys: int) -> Bools:
+    """Decode entries of any shape, in pieces that bound the temporary arrays."""
+    entries = rows.reshape(-1, 3)
+    dense = np.empty((len(entries), keys), bool)
+    step = max(PIECE_PAIRS // (keys + WORD_BITS), 1)
+    for first in range(0, len(entries), step):
+        dense[first : first + step] = read_dense(entries[first : first + step], words, keys)
+    return dense.reshape(*rows.shape[:-1], keys)
 
 
 def read_columns(entries: Words, words: Words, keys: int) -> tuple[Integers, Bools]:

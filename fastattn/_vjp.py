@@ -68,8 +68,6 @@ def attention_vjp(
     array([1.5, 0.5])
     """
     options = dict(locals())
-    if seed is None:
-        options["seed"] = _core.fresh_seed()  # once, so that both passes drop the same weights
     call = _core.SavedCall(q, k, v, options)
     out = call.forward()
 

@@ -1,34 +1,11 @@
-# What the extension uses of C: the core, DLPack, and a little of CPython's stable ABI.
+# What the extension uses of the C core.
 
-from cpython.ref cimport PyObject
-from libc.math cimport isfinite
 from libc.stddef cimport ptrdiff_t
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
-from libc.stdlib cimport getenv
-from libc.string cimport memcpy, memset
-
-cdef extern from "Python.h":
-    enum: PyBUF_STRIDES
-    int PyObject_GetBuffer(object, Py_buffer *, int) except -1
-    int PyBuffer_FillInfo(Py_buffer *, object, void *, Py_ssize_t, int, int) except -1
-    void *PyMem_Malloc(size_t)
-    void PyMem_Free(void *)
-    void PyBuffer_Release(Py_buffer *)
-    int PyCapsule_IsValid(object, const char *)
-    void *PyCapsule_GetPointer(object, const char *) except NULL
-    tuple PyTuple_New(Py_ssize_t)
-    PyObject *PyLong_FromLongLong(long long) except NULL
-    PyObject *PyTuple_GetItem(object, Py_ssize_t) except NULL
-    int PyTuple_SetItem(object, Py_ssize_t, PyObject *) except -1
-    int PyErr_CheckSignals()
-    unsigned long PyThread_get_thread_ident()
-
-cdef extern from *:
-    bint multiply_overflows "__builtin_mul_overflow"(int64_t, int64_t, int64_t *)
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
 cdef extern from "fastattn.h" nogil:
     ctypedef bint flag "bool"
-    enum: FA_MAX_AXES, FA_MAX_FEATURES, FA_MAX_THREADS
+    enum: FA_MAX_AXES, FA_MAX_DIMS, FA_MAX_FEATURES, FA_MAX_THREADS
     ctypedef enum fa_type: FA_FLOAT32, FA_FLOAT64, FA_FLOAT16, FA_BFLOAT16, FA_BOOL, FA_INT64
     ctypedef enum fa_status: FA_OK, FA_NO_MEMORY, FA_INTERRUPTED, FA_OVERFLOW, FA_FORKED
     ctypedef enum fa_precision: FA_HIGHEST, FA_HIGH, FA_LOW
@@ -71,7 +48,7 @@ cdef extern from "fastattn.h" nogil:
         int64_t heads, kv_heads, queries, keys, features, value_features
         fa_array q, k, v
         fa_paging paging
-        const void *structure  # masks.pxi declares its type
+        const void *structure  # an fa_structure
         const int64_t *query_starts
         const int64_t *key_starts
         const int64_t *picked
@@ -126,24 +103,85 @@ cdef extern from "fastattn.h" nogil:
     const char *fa_selected_target()
     int fa_allowed_cpus()
 
-# DLPack's two structures, as far as they are read.
-cdef struct DLTensor:
-    char *data
-    int32_t device_type, device_id, ndim
-    uint8_t code, bits
-    uint16_t lanes
-    int64_t *shape
-    int64_t *strides
-    uint64_t byte_offset
+    ctypedef enum fa_bias_kind:
+        FA_NO_BIAS, FA_RELATIVE_BIAS, FA_GRID_BIAS
 
-cdef struct DLVersioned:
-    uint32_t major, minor
-    void *context
-    void *deleter
-    uint64_t flags
-    DLTensor tensor
+    ctypedef struct fa_structure:
+        fa_array entries
+        const int *words
+        int64_t word_count
+        fa_bias_kind bias_kind
+        fa_array parts[2]
+        fa_array d_parts[2]
+        int64_t widths[2]
 
-cdef enum:
-    DL_CPU = 1, DL_CUDA_HOST = 3
-    DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6
-    DL_READ_ONLY = 1, DL_COPIED = 2
+    ctypedef struct fa_merge_problem:
+        fa_runner runner
+        int64_t parts, rows, columns
+        const fa_array *outs
+        const fa_array *lses
+        fa_array out, lse
+
+    fa_status fa_merge(const fa_merge_problem *)
+
+    ctypedef struct fa_strided:
+        const char *data
+        int axes, item_bytes
+        int64_t sizes[FA_MAX_DIMS]
+        ptrdiff_t strides[FA_MAX_DIMS]
+
+    fa_status fa_checksum(const fa_strided *, const fa_runner *, uint64_t *)
+
+cdef extern from "page.h" nogil:
+    void fa_hold_page(char *)
+    void fa_drop_page(char *)
+    int64_t fa_live_pages()
+
+cdef extern from "cache.h" nogil:
+    enum: FA_PAGE_TOKENS
+
+    ctypedef struct fa_cache_format:
+        int64_t kv_heads
+        int features, value_features
+        fa_type type
+        fa_coding coding
+        int64_t window
+
+    ctypedef struct fa_cache:
+        fa_cache_format format
+        int64_t batch, longest, appended
+        fa_page_list *lists
+        int64_t *lengths
+        int64_t *starts
+        int64_t *counts
+
+    ctypedef struct fa_tokens:
+        fa_runner runner
+        fa_array k, v
+        int64_t count
+        const int64_t *counts
+        flag packed, refused_keys
+
+    ptrdiff_t fa_head_bytes(const fa_cache_format *, flag)
+    fa_paging fa_paging_of(const fa_cache *)
+    fa_cache *fa_new_cache(const fa_cache_format *, int64_t)
+    fa_cache *fa_gather_cache(const fa_cache *, const int64_t *, int64_t)
+    fa_cache *fa_truncate_cache(const fa_cache *, const int64_t *)
+    void fa_free_cache(fa_cache *)
+    int64_t fa_first_needed(const fa_cache_format *, int64_t)
+    fa_status fa_append_tokens(const fa_cache *, fa_tokens *, fa_cache **)
+    fa_status fa_read_tokens(const fa_cache *, fa_tokens *)
+    int64_t *fa_give_table(fa_cache *, int64_t, fa_page_list)
+    void fa_set_length(fa_cache *, int64_t, int64_t, int64_t)
+    ptrdiff_t fa_saved_bytes(const fa_cache_format *, flag, int)
+    void fa_save_page(const fa_cache_format *, flag, int, const char *, char *)
+    char *fa_load_page(const fa_cache_format *, flag, int, const char *)
+
+cdef extern from "sequence.h" nogil:
+    int64_t fa_batch_size(const fa_batch *)
+    void fa_unravel(const fa_batch *, int64_t, int64_t *)
+    char *fa_entry(const fa_array *, const fa_batch *, const int64_t *)
+    int64_t fa_integer(const fa_array *, const fa_batch *, const int64_t *, int64_t)
+
+cdef extern from "products.h":
+    int fa_integer_bits(fa_precision)

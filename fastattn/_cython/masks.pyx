@@ -1,24 +1,27 @@
-# Checks the masks and the bias of a call, and places the gradients of a bias.
+"""Checks the masks and the bias of a call."""
 
-cdef extern from "fastattn.h":
-    ctypedef enum fa_bias_kind:
-        FA_NO_BIAS, FA_RELATIVE_BIAS, FA_GRID_BIAS
+from libc.stdint cimport int64_t, uintptr_t
+from libc.string cimport memset
 
-    ctypedef struct fa_structure:
-        fa_array entries
-        const int *words
-        int64_t word_count
-        fa_bias_kind bias_kind
-        fa_array parts[2]
-        fa_array d_parts[2]
-        int64_t widths[2]
+from .arrays cimport Array, OTHER_INTEGER, allocate, read
+from .c_api cimport FA_BOOL, FA_GRID_BIAS, FA_RELATIVE_BIAS, fa_array, fa_bias_kind, fa_structure
+from .options cimport BIAS, KEY_MASK, MASK, Options
+from .problem cimport HEADLESS, Problem
 
-from ._biases import GridBias, RelativeBias, StructuredBias
-from ._mask import Mask
+import numpy as np
 
-# The inputs that a bias is made of, by its kind.
+from .. import _arrays
+from .._biases import RelativeBias, StructuredBias
+from .._mask_lines import StoredMask, to_dense
+
+cdef object ndarray = np.ndarray
 cdef tuple BIAS_PARTS = (("bias",), ("bias.table",), ("bias.by_row", "bias.by_column"))
 cdef int64_t MOST_MASK_KEYS = 2**31 - 1
+
+
+cdef tuple bias_parts(fa_bias_kind kind):
+    """The names of the inputs that a bias is made of."""
+    return BIAS_PARTS[<int>kind]
 
 
 cdef fa_structure *structure_of(Problem p) except NULL:
@@ -31,10 +34,6 @@ cdef fa_structure *structure_of(Problem p) except NULL:
     return <fa_structure *>p.c.structure
 
 
-cdef inline fa_bias_kind bias_kind(Problem p) noexcept:
-    return (<fa_structure *>p.c.structure).bias_kind if p.c.structure else FA_NO_BIAS
-
-
 cdef Array view_axes(Array a, list axes):
     """View only these axes. The others are held at index 0."""
     cdef Array view = Array.__new__(Array)
@@ -42,6 +41,13 @@ cdef Array view_axes(Array a, list axes):
     for i in range(view.ndim):
         view.sizes[i], view.strides[i] = a.sizes[<int>axes[i]], a.strides[<int>axes[i]]
     return view
+
+
+cdef bint fits_shape(Array rows, tuple shape) except -1:
+    for i in range(rows.ndim - 1):
+        if rows.sizes[i] != 1 and shape[i] != rows.sizes[i]:
+            return False
+    return True
 
 
 cdef int take_lines(Problem p, object mask) except -1:
@@ -52,7 +58,7 @@ cdef int take_lines(Problem p, object mask) except -1:
         rows.kind == words.kind == OTHER_INTEGER and rows.itemsize == words.itemsize == 4
         and rows.ndim == len(shape) and rows.size(1) == 3
         and words.ndim == 1 and (words.size(1) < 2 or words.stride(1) == 4) and not <uintptr_t>words.data % 4
-        and all([size == 1 or size == wanted for size, wanted in zip(rows.shape[:rows.ndim - 1], shape)])
+        and fits_shape(rows, shape)
         and 0 <= shape[rows.ndim - 1] <= MOST_MASK_KEYS
     ):
         raise ValueError("mask is a damaged Mask")
@@ -74,7 +80,7 @@ cdef int take_lines(Problem p, object mask) except -1:
     p.inputs["mask"], p.inputs["the words of mask"] = rows, words
 
     if entries.size(1) != p.c.keys:  # one bool for each query, which is cheaper as an array
-        dense = read("mask", Mask._from_parts(rows, words, rows.shape[:rows.ndim - 1] + (1,)).to_dense())
+        dense = read("mask", to_dense(rows.numpy(), words.numpy(), 1))
         return p.broadcast("mask", &p.c.masks[0], view_axes(dense, axes), True, True, True)
     cdef fa_structure *structure = structure_of(p)
     placed.column = rows.stride(1)
@@ -104,7 +110,7 @@ cdef int take_structured_bias(Problem p, object bias) except -1:
     cdef fa_structure *structure = structure_of(p)
     cdef Array a
     structure.bias_kind = FA_RELATIVE_BIAS if isinstance(bias, RelativeBias) else FA_GRID_BIAS
-    for part, (name, x) in enumerate(zip(BIAS_PARTS[<int>structure.bias_kind], bias._parts(), strict=True)):
+    for part, (name, x) in enumerate(zip(bias_parts(structure.bias_kind), bias._parts(), strict=True)):
         a = read_bias(name, x)
         if not a.ndim:
             raise ValueError(f"{name} has shape (), but must have one or more axes")
@@ -119,7 +125,7 @@ cdef int take_structured_bias(Problem p, object bias) except -1:
 cdef int take_masks(Problem p, Options options) except -1:
     cdef Array a
     x = options.get(MASK)
-    if type(x) is Mask:
+    if x is not None and type(x) is not ndarray and isinstance(x, StoredMask):
         take_lines(p, x)
     elif x is not None:
         if type(x) is not ndarray and isinstance(x, StructuredBias):
@@ -142,58 +148,8 @@ cdef int take_masks(Problem p, Options options) except -1:
     x = options.get(BIAS)
     if x is None:
         return 0
-    if type(x) is Mask:
+    if type(x) is not ndarray and isinstance(x, StoredMask):
         raise TypeError("bias is a Mask, but must hold numbers: pass it as mask")
     if type(x) is not ndarray and isinstance(x, StructuredBias):
         return take_structured_bias(p, x)
     p.broadcast("bias", &p.c.bias, read_bias("bias", x), True, True, True)
-
-
-cdef tuple inputs_of(Problem p, str name):
-    """The names of the arrays that make up an argument. Only a structured bias has others."""
-    return BIAS_PARTS[<int>bias_kind(p)] if name == "bias" else (name,)
-
-
-cdef tuple split_gradient(Problem p, str name, object x):
-    """The arrays that take the gradients of an argument's inputs."""
-    if name != "bias" or not bias_kind(p):
-        return (x,)
-    return x._parts() if isinstance(x, StructuredBias) else tuple(x)
-
-
-cdef object join_gradient(Problem p, str name, list arrays):
-    if name != "bias" or not bias_kind(p):
-        return arrays[0]
-    return (RelativeBias if bias_kind(p) == FA_RELATIVE_BIAS else GridBias)._from_parts(*arrays)
-
-
-cdef int place_bias_gradient(Problem p, str name, Array total) except -1:
-    if name == "bias":
-        return p.broadcast("d_bias", &p.c.d_bias, total, True, True, True)
-    cdef int part = inputs_of(p, "bias").index(name)
-    place_bias_part(p, f"the gradient of {name}", &structure_of(p).d_parts[part], total)
-
-
-# Rounding grows with the root of a sum's length. Up to here it stays under 1e-6 in float32.
-cdef int64_t MOST_FLOAT32_ADDITIONS = 128
-
-
-cdef int summing_kind(Problem p, str name, Array gradient) except -1:
-    """The type in which to sum a gradient: float64 where it is broadcast so far that float32 would drift."""
-    cdef fa_problem *c = &p.c
-    cdef double terms = 1, elements = 1
-    for axis in range(c.batch.axes if p.form != PACKED or name == "sinks" else 0):
-        terms *= c.batch.sizes[axis]
-    for axis in range(gradient.ndim):
-        elements *= gradient.sizes[axis]
-    if name == "q":
-        terms *= <double>c.heads * c.queries * c.features
-    elif name == "k" or name == "v":
-        terms *= <double>c.kv_heads * c.keys * gradient.size(1)
-    elif name == "sinks":
-        terms *= c.heads
-    elif bias_kind(p) == FA_GRID_BIAS:  # as large as q, so a grid's own side counts for less
-        terms *= <double>c.heads * c.queries * max(gradient.size(1), c.keys // 8)
-    else:
-        terms *= <double>c.heads * c.queries * c.keys
-    return FA_FLOAT64 if terms > elements * MOST_FLOAT32_ADDITIONS else c.arithmetic

@@ -1,50 +1,25 @@
-# The pages of a KVCache.
+"""The pages of a KVCache."""
 
-cdef extern from "page.h" nogil:
-    void fa_hold_page(char *)
-    void fa_drop_page(char *)
-    int64_t fa_live_pages()
+cimport cython
+from libc.stdint cimport int64_t, uintptr_t
+from libc.string cimport memcpy, memset
 
-cdef extern from "cache.h" nogil:
-    enum: FA_PAGE_TOKENS
+from .arrays cimport Array, allocate, dtype_of, from_numpy, integers, operand
+from .c_api cimport (
+    FA_BFLOAT16, FA_CODED_INT4, FA_CODED_INT8, FA_FLOAT16, FA_FLOAT32, FA_FLOAT64, FA_INT64, FA_NO_MEMORY,
+    FA_OVERFLOW, FA_PAGE_TOKENS, FA_UNCODED, fa_append_tokens, fa_array, fa_cache, fa_cache_format,
+    fa_first_needed, fa_free_cache, fa_gather_cache, fa_head_bytes, fa_live_pages, fa_new_cache, fa_page_list,
+    fa_read_tokens, fa_tokens, fa_truncate_cache, fa_type,
+)
+from .problem cimport Form, HLD, LHD, PACKED
+from .python_api cimport multiply_overflows
+from .runtime cimport THREADED_ELEMENTS, check, prepare_runner
 
-    ctypedef struct fa_cache_format:
-        int64_t kv_heads
-        int features, value_features
-        fa_type type
-        fa_coding coding
-        int64_t window
+import numpy as np
 
-    ctypedef struct fa_cache:
-        fa_cache_format format
-        int64_t batch, longest, appended
-        fa_page_list *lists
-        int64_t *lengths
-        int64_t *starts
-        int64_t *counts
+from .. import _arrays
 
-    ctypedef struct fa_tokens:
-        fa_runner runner
-        fa_array k, v
-        int64_t count
-        const int64_t *counts
-        flag packed, refused_keys
-
-    ptrdiff_t fa_head_bytes(const fa_cache_format *, flag)
-    fa_paging fa_paging_of(const fa_cache *)
-    fa_cache *fa_new_cache(const fa_cache_format *, int64_t)
-    fa_cache *fa_gather_cache(const fa_cache *, const int64_t *, int64_t)
-    fa_cache *fa_truncate_cache(const fa_cache *, const int64_t *)
-    void fa_free_cache(fa_cache *)
-    int64_t fa_first_needed(const fa_cache_format *, int64_t)
-    fa_status fa_append_tokens(const fa_cache *, fa_tokens *, fa_cache **)
-    fa_status fa_read_tokens(const fa_cache *, fa_tokens *)
-    int64_t *fa_give_table(fa_cache *, int64_t, fa_page_list)
-    void fa_set_length(fa_cache *, int64_t, int64_t, int64_t)
-    ptrdiff_t fa_saved_bytes(const fa_cache_format *, flag, int)
-    void fa_save_page(const fa_cache_format *, flag, int, const char *, char *)
-    char *fa_load_page(const fa_cache_format *, flag, int, const char *)
-
+cdef object np_empty = np.empty
 # Each type of cache: that of its float pages, and its coding.
 CACHE_TYPES = {
     "float32": (<int>FA_FLOAT32, <int>FA_UNCODED),
@@ -55,7 +30,6 @@ CACHE_TYPES = {
     "int4": (<int>FA_FLOAT32, <int>FA_CODED_INT4),
 }
 PAGE_TOKENS = <int>FA_PAGE_TOKENS
-cdef object new_rlock = threading.RLock
 
 
 def live_pages():
@@ -71,7 +45,7 @@ cdef Form cache_form(object layout) except *:
 
 
 cdef object copy_of_integers(const int64_t *numbers, int64_t count):
-    copy = np_empty(count, DTYPES[FA_INT64])
+    copy = np_empty(count, dtype_of(FA_INT64))
     memcpy(from_numpy("the copy", copy, FA_INT64).data, numbers, count * sizeof(int64_t))
     return copy
 
@@ -124,8 +98,6 @@ cdef class Contents:
     Only one append at a time may start from it, since an append may write where only the Contents
     that it starts from has a page. A Cell sees to that.
     """
-
-    cdef fa_cache *c
 
     def __init__(self):
         raise TypeError("Contents are made by empty_contents")
@@ -246,9 +218,6 @@ cdef class Contents:
                 )
         return contents_of(fa_truncate_cache(self.c, ends))
 
-    cdef inline int64_t freed(self, int64_t sequence) noexcept:
-        return self.c.lists[sequence].first * FA_PAGE_TOKENS
-
     cdef Contents reorder(self, indices):
         cdef Array given = from_numpy("indices", integers("indices", indices), FA_INT64)
         cdef int64_t *picked = <int64_t *>given.data
@@ -261,7 +230,7 @@ cdef class Contents:
             picked[i] += batch if picked[i] < 0 else 0
         return contents_of(fa_gather_cache(self.c, picked, given.sizes[0]))
 
-    def copy(self):
+    cdef Contents copy(self):
         return contents_of(fa_gather_cache(self.c, NULL, self.c.batch))
 
     def read(self):
@@ -278,77 +247,3 @@ cdef class Contents:
             status = fa_read_tokens(self.c, &t)
         check(status)
         return k.owner, v.owner
-
-    def attend_into(self, q, dict given not None):
-        """Fill the option "out", which may have any float type no wider than the arithmetic."""
-        cdef Problem p = describe_cached(q, self, from_dict(given), True)
-        cdef Array out = read("out", given["out"])
-        cdef bint fits = out.is_float() and (out.kind != FA_FLOAT64 or p.c.arithmetic == FA_FLOAT64)
-        out = p.take_result("out", out, p.shape_with(p.c.value_features), out.kind if fits else p.kind)
-        run_forward(p, out, None, None)
-
-    def weights(self, q, dict given not None):
-        return run_weights(describe_cached(q, self, from_dict(given), False), given.get("rows"))
-
-
-@cython.final
-cdef class Cell:
-    """Holds a KVCache's Contents, and lets one thread at a time replace them. Readers take no lock."""
-
-    cdef public Contents contents
-    cdef object rlock
-    cdef int64_t generation  # of the process that made the lock
-    cdef bint changing
-
-    def __cinit__(self, Contents contents not None):
-        self.contents = contents
-
-    cpdef object lock(self):
-        """A child process gets a new one, since the thread that held the old one is gone."""
-        if self.generation != generation:
-            fresh = new_rlock()
-            if self.generation != generation:  # making it may have let another thread run
-                self.rlock, self.generation, self.changing = fresh, generation, False
-        return self.rlock
-
-    cdef object begin(self):
-        lock = self.lock()
-        lock.acquire()
-        if self.changing:
-            lock.release()
-            raise RuntimeError("this KVCache cannot be changed from within one of its own changes")
-        self.changing = True
-        return lock
-
-    cdef int end(self, object lock) except -1:
-        self.changing = False
-        lock.release()
-
-    def append(self, k, v, lengths, layout):
-        lock = self.begin()
-        try:
-            self.contents = self.contents.append(k, v, lengths, layout)
-        finally:
-            self.end(lock)
-
-    def truncate(self, lengths):
-        lock = self.begin()
-        try:
-            self.contents = self.contents.truncate(lengths)
-        finally:
-            self.end(lock)
-
-    def reorder(self, indices):
-        lock = self.begin()
-        try:
-            self.contents = self.contents.reorder(indices)
-        finally:
-            self.end(lock)
-
-    def attend(self, q, tuple values not None, bytes order not None):
-        cdef Options options = from_tuple(values, order)
-        return run_attention(describe_cached(q, self.contents, options, True), options)
-
-
-include "cache_attend.pxi"
-include "cache_saving.pxi"

@@ -1,47 +1,27 @@
-# Checks the shapes of a call and describes it to C.
+"""Checks the shapes of a call and describes it to C."""
 
-cdef enum Form:
-    HLD, LHD, HEADLESS, PACKED
+cimport cython
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from .arrays cimport (
+    Array, as_tuple, integers, may_overlap, may_overlap_itself, name_of, operand, place_batch, read,
+)
+from .c_api cimport FA_FLOAT32, FA_FLOAT64, FA_MAX_AXES, FA_MAX_DIMS, FA_MAX_FEATURES, fa_array, fa_problem
+from .python_api cimport PyCapsule_IsValid
+
+import numpy as np
+
+from .. import _arrays
 
 
 cdef int promote(int a, int b) noexcept:
     return a if a == b else FA_FLOAT64 if FA_FLOAT64 in (a, b) else FA_FLOAT32
 
 
-cdef bint tokens_first(object layout) except -1:
-    if layout is "HLD":  # the usual case, told quickly
-        return False
-    if not isinstance(layout, str) or (layout != "HLD" and layout != "LHD"):
-        raise ValueError(f"layout must be 'HLD' or 'LHD', not {layout!r}")
-    return layout == "LHD"
-
-
-cdef void place_batch(fa_array *to, fa_batch *batch, Array a, int tail) noexcept:
-    to.data, to.type = a.data, <fa_type>a.kind
-    for axis in range(batch.axes):
-        to.batch[axis] = a.stride(tail + batch.axes - axis)
-
-
 @cython.final
 @cython.no_gc
 cdef class Problem:
-    cdef fa_problem c
-    cdef Form form
-    cdef int ndim, kind  # of the result
-    cdef dict inputs  # by name; they stay alive as long as this does
-    cdef object owner  # of a KVCache's pages
-    cdef int64_t offset, length  # q_offset and kv_lengths, when they are plain numbers
-
-    # Where an operand of `ndim` axes has its heads and its tokens, counted from the end.
-    cdef inline int head_axis(self, int ndim) noexcept:
-        return 0 if ndim < 3 or self.form == HEADLESS else 3 if self.form == HLD else 2
-
-    cdef inline int token_axis(self, int ndim) noexcept:
-        return 3 if self.head_axis(ndim) == 2 else 2
-
-    cdef inline int tail(self) noexcept:
-        return 2 if self.form == HEADLESS else 3
-
     cdef void place(self, fa_array *to, Array a, bint has_columns) noexcept:
         """Describe an array that is laid out like q, or like q without its last axis."""
         cdef int missing = not has_columns, ndim = a.ndim + missing
@@ -122,7 +102,7 @@ cdef class Problem:
 
     cdef tuple shape_with(self, int64_t columns):
         """The result's shape with another last axis, or without one if `columns` is 0."""
-        cdef int64_t sizes[MOST_DIMS]
+        cdef int64_t sizes[FA_MAX_DIMS]
         cdef int heads = self.head_axis(self.ndim)
         memcpy(sizes, self.c.batch.sizes, sizeof(self.c.batch.sizes))
         sizes[self.ndim - 1], sizes[self.ndim - self.token_axis(self.ndim)] = columns, self.c.queries
@@ -132,7 +112,7 @@ cdef class Problem:
 
     cdef int broadcast(self, str name, fa_array *to, Array a, bint by_head, bint by_query, bint by_key) except -1:
         """Describe an option that broadcasts to the batch axes and then to some of (H, L, S)."""
-        cdef int64_t wanted[MOST_DIMS]
+        cdef int64_t wanted[FA_MAX_DIMS]
         cdef int count = self.c.batch.axes
         memcpy(wanted, self.c.batch.sizes, sizeof(self.c.batch.sizes))
         by_head = by_head and self.form != HEADLESS
@@ -165,7 +145,7 @@ cdef class Problem:
         if not a.has_shape(shape):
             raise ValueError(f"{name} has shape {a.shape}, but must have shape {shape}")
         if kind >= 0 and a.kind != kind or not a.is_float():
-            raise TypeError(f"{name} is {a.type_name()}, but must be {TYPE_NAMES[max(kind, 0)]}")
+            raise TypeError(f"{name} is {a.type_name()}, but must be {name_of(max(kind, 0))}")
         return a
 
     cdef Array take_out(self, object x):

@@ -1,16 +1,20 @@
-# Describes keys and values that lie in pages.
+"""Describes keys and values that lie in pages."""
 
+from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport int64_t, uintptr_t
+
+from .arrays cimport Array, ITEM_SIZES, allocate, integers, nothing, operand, read
+from .attention cimport run_attention, take_options
+from .c_api cimport FA_INT64, FA_MAX_FEATURES, fa_array, fa_page_list
+from .options cimport BIAS, CU_SEQLENS_Q, KEY_MASK, LAYOUT, MASK, Options, from_dict, tokens_first
+from .problem cimport Form, HLD, LHD, PACKED, Problem
+
+import numpy as np
+
+from .. import _arrays
 
 cdef class Pages:
     """The pages of a batch of sequences. `owner` keeps them and their lists alive and unchanged."""
-
-    cdef fa_paging c
-    cdef int k_kind, v_kind
-    cdef int64_t batch, kv_heads, features, value_features
-    cdef int64_t keys  # of the longest sequence
-    cdef ptrdiff_t k_strides[3]  # within a page: head, token, feature
-    cdef ptrdiff_t v_strides[3]
-    cdef object owner
 
 
 cdef Array stand_in(Pages pages, Form form, int kind, int64_t features):
@@ -140,9 +144,10 @@ cdef int check_paged_queries(Array q, Array k, Pages pages, Options options, bin
             f"q has shape {q.shape} and k_pages has shape {k.shape}, but their last axes must be "
             f"equal, and the {pages.kv_heads} heads of k_pages must divide the {heads} of q"
         )
-    for name, option in (("mask", MASK), ("key_mask", KEY_MASK), ("bias", BIAS)):
-        if packed and options.get(option) is not None:
-            raise ValueError(f"{name} needs a 4-D q, so it cannot be given with cu_seqlens_q")
+    if packed:
+        for name, x in (("mask", options.get(MASK)), ("key_mask", options.get(KEY_MASK)), ("bias", options.get(BIAS))):
+            if x is not None:
+                raise ValueError(f"{name} needs a 4-D q, so it cannot be given with cu_seqlens_q")
 
 
 cdef Array lengths_of_sequences(object kv_lengths, Array q, Options options):

@@ -1,5 +1,22 @@
-# Takes a KVCache's contents apart for a pickle, and puts them together. _cache_pickle.py has the
-# format. Everything that a kernel will trust is checked here.
+"""Takes a KVCache's contents apart for a pickle, and puts them together.
+
+_cache_pickle.py has the format. Everything that a kernel will trust is checked here.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t, uintptr_t
+
+from .arrays cimport Array, read
+from .c_api cimport (
+    FA_PAGE_TOKENS, FA_UNCODED, fa_cache, fa_cache_format, fa_drop_page, fa_first_needed, fa_give_table,
+    fa_hold_page, fa_load_page, fa_new_cache, fa_page_list, fa_save_page, fa_saved_bytes, fa_set_length,
+)
+from .cache cimport Contents, contents_of, copy_of_integers
+
+import numpy as np
+
+cdef object ndarray = np.ndarray, np_empty = np.empty, BYTE = np.dtype(np.uint8)
+
 
 @cython.final
 @cython.no_gc

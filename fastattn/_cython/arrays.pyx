@@ -1,9 +1,49 @@
-# Reads the caller's arrays in place, and allocates results.
+"""Reads the caller's arrays in place, and allocates results."""
+
+cimport cython
+from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
+
+from .c_api cimport (
+    FA_BFLOAT16, FA_BOOL, FA_FLOAT16, FA_FLOAT32, FA_FLOAT64, FA_INT64, FA_MAX_DIMS, FA_MAX_FEATURES, fa_array, fa_batch,
+    fa_type,
+)
+from .python_api cimport (
+    PyBUF_STRIDES, PyBuffer_FillInfo, PyBuffer_Release, PyCapsule_GetPointer, PyCapsule_IsValid,
+    PyLong_FromLongLong, PyMem_Free, PyMem_Malloc, PyObject_GetBuffer, PyTuple_New, PyTuple_SetItem,
+    multiply_overflows,
+)
+
+import numpy as np
+
+from .. import _arrays
+
+# DLPack's two structures, as far as they are read.
+cdef struct DLTensor:
+    char *data
+    int32_t device_type, device_id, ndim
+    uint8_t code, bits
+    uint16_t lanes
+    int64_t *shape
+    int64_t *strides
+    uint64_t byte_offset
+
+cdef struct DLVersioned:
+    uint32_t major, minor
+    void *context
+    void *deleter
+    uint64_t flags
+    DLTensor tensor
 
 cdef enum:
-    MOST_DIMS = FA_MAX_AXES + 3
+    DL_CPU = 1, DL_CUDA_HOST = 3
+    DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6
+    DL_READ_ONLY = 1, DL_COPIED = 2
+
+cdef enum:
     SMALL_RESULT = 1 << 16  # bytes; NumPy gives larger ones huge pages where it can
-    OTHER_INTEGER = FA_INT64 + 1  # never reaches C
+
+MOST_FEATURES = <int>FA_MAX_FEATURES
 
 cdef object ndarray = np.ndarray, np_empty = np.empty, np_zeros = np.zeros
 cdef object BYTE = np.dtype(np.uint8), FLOAT32 = np.dtype(np.float32)
@@ -11,8 +51,11 @@ cdef tuple TYPE_NAMES = ("float32", "float64", "float16", "bfloat16", "bool", "i
 cdef list DTYPES = [None if name == "bfloat16" else np.dtype(name) for name in TYPE_NAMES]
 cdef dict KINDS = {np.dtype(code): OTHER_INTEGER for code in np.typecodes["AllInteger"]}
 KINDS.update({dtype: kind for kind, dtype in enumerate(DTYPES) if dtype is not None})
-cdef int[6] ITEM_SIZES = [4, 8, 2, 2, 1, 8]
-cdef int64_t nothing[1]  # where an empty array points
+ITEM_SIZES[:] = [4, 8, 2, 2, 1, 8]
+
+
+cdef str name_of(int kind):
+    return TYPE_NAMES[kind]
 
 
 cdef object dtype_of(int kind):
@@ -32,14 +75,6 @@ cdef tuple as_tuple(const int64_t *numbers, int count):
 @cython.no_gc
 cdef class Array:
     """An array's memory, kept alive. Strides are in bytes."""
-
-    cdef char *data
-    cdef int ndim, kind, itemsize
-    cdef bint read_only, unsigned, has_buffer
-    cdef int64_t sizes[MOST_DIMS]
-    cdef ptrdiff_t strides[MOST_DIMS]
-    cdef Py_buffer buffer
-    cdef object owner
 
     def __dealloc__(self):
         if self.has_buffer:
@@ -87,17 +122,10 @@ cdef class Array:
                 return True
         return False
 
-    # Axes count from the end here. A missing one has size 1, and any of size 1 has stride 0.
-    cdef inline int64_t size(self, int back) noexcept:
-        return self.sizes[self.ndim - back] if 0 < back <= self.ndim else 1
-
-    cdef inline ptrdiff_t stride(self, int back) noexcept:
-        return self.strides[self.ndim - back] if self.size(back) > 1 else 0
-
 
 cdef int set_ndim(Array a, str name, int ndim) except -1:
-    if not 0 <= ndim <= MOST_DIMS:
-        raise ValueError(f"{name} has {ndim} axes, but may have at most {<int>MOST_DIMS}")
+    if not 0 <= ndim <= FA_MAX_DIMS:
+        raise ValueError(f"{name} has {ndim} axes, but may have at most {<int>FA_MAX_DIMS}")
     a.ndim = ndim
 
 
@@ -202,7 +230,7 @@ cdef object whole_numbers(str name, object x):
     return read(name, x).numpy()
 
 
-def integers(str name, x):
+cpdef object integers(str name, object x):
     """Return a new int64 array."""
     return _arrays.as_int64(name, whole_numbers(name, x))
 
@@ -251,7 +279,7 @@ cdef Array allocate(tuple shape, int kind, bint zeroed):
     return a
 
 
-def empty(tuple shape, dtype):
+cpdef object empty(tuple shape, object dtype):
     """Like `numpy.empty` for one of the four float types, but aligned to 64 bytes."""
     return allocate(shape, KINDS.get(dtype, FA_BFLOAT16), False).owner
 
@@ -278,3 +306,9 @@ cdef bint may_overlap_itself(Array a):
             return not a.is_empty()
         reach += stride * (size - 1)
     return False
+
+
+cdef void place_batch(fa_array *to, fa_batch *batch, Array a, int tail) noexcept:
+    to.data, to.type = a.data, <fa_type>a.kind
+    for axis in range(batch.axes):
+        to.batch[axis] = a.stride(tail + batch.axes - axis)

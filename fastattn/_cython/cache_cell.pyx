@@ -1,11 +1,30 @@
-# Describes a call to KVCache.attend.
+"""Attends to a KVCache's contents, and orders the changes to them."""
 
-cdef extern from "sequence.h" nogil:
-    int64_t fa_batch_size(const fa_batch *)
-    void fa_unravel(const fa_batch *, int64_t, int64_t *)
-    char *fa_entry(const fa_array *, const fa_batch *, const int64_t *)
-    int64_t fa_integer(const fa_array *, const fa_batch *, const int64_t *, int64_t)
+cimport cython
+from cpython.ref cimport PyObject
+from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport int64_t
 
+from .arrays cimport Array, ITEM_SIZES, allocate, dtype_of, operand, read
+from .attention cimport run_attention, run_forward, run_weights, take_options
+from .c_api cimport (
+    FA_FLOAT64, FA_INT64, FA_MAX_AXES, FA_PAGE_TOKENS, fa_array, fa_batch_size, fa_cache, fa_head_bytes,
+    fa_integer, fa_page_list, fa_paging_of, fa_problem, fa_unravel,
+)
+from .cache cimport Contents, cache_form, copy_of_integers
+from .options cimport (
+    BIAS, CU_SEQLENS_Q, LAYOUT, MASK, Options, Q_OFFSET, UNPLACED, WINDOW, from_dict, from_tuple,
+)
+from .paged cimport Pages, describe_pages
+from .problem cimport PACKED, Problem
+from .python_api cimport PyThread_get_thread_ident
+from .runtime cimport generation
+
+import threading
+
+import numpy as np
+
+cdef object np_zeros = np.zeros
 cdef tuple OPEN_WINDOW = (None, None)
 
 
@@ -32,7 +51,7 @@ cdef object packed_boundaries(Array q, const fa_cache *c, Options options):
             "layout='packed' takes its lengths from the last append, but the cache is new or has "
             "just been through truncate: append first, or use another layout"
         )
-    starts = np_zeros(c.batch + 1, DTYPES[FA_INT64])
+    starts = np_zeros(c.batch + 1, dtype_of(FA_INT64))
     np.cumsum(copy_of_integers(c.counts, c.batch), out=starts[1:])
     if q.ndim != 3 or q.sizes[0] != starts[c.batch]:
         raise ValueError(
@@ -114,3 +133,109 @@ cdef Problem describe_cached(q, Contents contents, Options options, bint has_val
         if placed:
             refuse_freed_keys(p, c)
     return p
+
+
+@cython.final
+cdef class Cell:
+    """Holds a KVCache's Contents, and lets one thread at a time replace them. Readers take no lock."""
+
+    cdef public Contents contents
+    # A reentrant lock that the GIL guards. threading.RLock would add a sixth to a short append.
+    cdef unsigned long holder
+    cdef int depth
+    cdef list waiting  # None, or (thread, the lock that it sleeps on), in order of arrival
+    cdef int64_t generation
+    cdef bint changing
+
+    def __cinit__(self, Contents contents not None):
+        self.contents = contents
+
+    cdef int acquire(self) except -1:
+        cdef unsigned long me = PyThread_get_thread_ident()
+        if self.generation != generation:  # in a child process, the other threads are gone
+            self.generation, self.depth, self.waiting, self.changing = generation, 0, None, False
+        if self.depth and self.holder != me:
+            return self.wait(me)
+        self.holder = me
+        self.depth += 1
+
+    cdef int wait(self, unsigned long me) except -1:
+        gate = threading.Lock()
+        gate.acquire()
+        place, queue = (me, gate), []
+        if not self.depth:  # an allocation can run a finalizer, and so other threads
+            return self.acquire()
+        self.waiting = self.waiting or queue
+        self.waiting.append(place)
+        try:
+            gate.acquire()
+        except BaseException:
+            if self.depth and self.holder == me:
+                self.release()
+            else:
+                self.waiting.remove(place)
+            raise
+
+    cdef int release(self) except -1:
+        if self.depth == 1 and self.waiting:
+            self.holder, gate = self.waiting.pop(0)
+            gate.release()
+        elif self.depth:  # it is 0 if a signal handler has forked since `acquire`
+            self.depth -= 1
+
+    def __enter__(self):
+        """Keep other threads' changes out."""
+        self.acquire()
+
+    def __exit__(self, *error):
+        self.release()
+
+    cdef int begin_change(self) except -1:
+        self.acquire()
+        if self.changing:  # as a signal handler might
+            self.release()
+            raise RuntimeError("this KVCache cannot be changed from within one of its own changes")
+        self.changing = True
+
+    cdef int end_change(self) except -1:
+        self.changing = False
+        self.release()
+
+    def append(self, k, v, lengths, layout):
+        self.begin_change()
+        try:
+            self.contents = self.contents.append(k, v, lengths, layout)
+        finally:
+            self.end_change()
+
+    def truncate(self, lengths):
+        self.begin_change()
+        try:
+            self.contents = self.contents.truncate(lengths)
+        finally:
+            self.end_change()
+
+    def reorder(self, indices):
+        self.begin_change()
+        try:
+            self.contents = self.contents.reorder(indices)
+        finally:
+            self.end_change()
+
+    def copy(self):
+        return Cell.__new__(Cell, self.contents.copy())
+
+    def attend(self, q, tuple values not None, bytes order not None):
+        cdef Options options = from_tuple(values, order)
+        return run_attention(describe_cached(q, self.contents, options, True), options)
+
+    def attend_into(self, q, dict given not None):
+        """Fill the option "out", which may have any float type no wider than the arithmetic."""
+        cdef Problem p = describe_cached(q, self.contents, from_dict(given), True)
+        cdef Array out = read("out", given["out"])
+        cdef bint fits = out.is_float() and (out.kind != FA_FLOAT64 or p.c.arithmetic == FA_FLOAT64)
+        out = p.take_result("out", out, p.shape_with(p.c.value_features), out.kind if fits else p.kind)
+        run_forward(p, out, None, None)
+
+    def weights(self, q, dict given not None):
+        return run_weights(describe_cached(q, self.contents, from_dict(given), False), given.get("rows"))

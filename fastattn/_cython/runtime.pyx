@@ -1,13 +1,21 @@
-# The thread count, Ctrl-C, and the choice of kernels.
+"""The thread count, Ctrl-C, and the choice of kernels."""
 
-cdef extern from "products.h":
-    int fa_integer_bits(fa_precision)
+from libc.stdlib cimport getenv
+
+from .c_api cimport (
+    FA_FORKED, FA_INTERRUPTED, FA_MAX_THREADS, FA_NO_MEMORY, fa_allowed_cpus, fa_init, fa_runner,
+    fa_select_target, fa_selected_target, fa_share_small_work, fa_status, fa_target_name, flag,
+)
+from .python_api cimport PyErr_CheckSignals, PyThread_get_thread_ident
+
+import os
+import threading
+
+from .. import _arrays, _machine
 
 cdef object chosen_threads = None
 cdef unsigned long main_thread = threading.main_thread().ident
-
-
-cdef int64_t generation = 1  # grows in the child of each fork
+generation = 1
 
 
 def _begin_child():
@@ -97,6 +105,6 @@ def selected():
     return fa_selected_target().decode()
 
 
-def integer_bits(precision):
-    """The width of the integers that the selected kernels multiply at a precision; 0 for none."""
-    return fa_integer_bits(<fa_precision>precision_named(precision))
+def share_small_work(bint always):
+    """For tests: use every thread, however small the call."""
+    fa_share_small_work(always)

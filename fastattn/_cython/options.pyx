@@ -1,24 +1,27 @@
-# Checks the options of a call.
+"""Looks a call's options up, and checks those that are not arrays."""
 
-# The one table of options. Each is known to Python by its name here, in lower case.
-cpdef enum Option:
-    CAUSAL, SCALE, MASK, KEY_MASK, BIAS, WINDOW, Q_OFFSET, KV_LENGTHS, SOFTCAP, ALIBI_SLOPES, SINKS
-    DROPOUT, SEED, LAYOUT, PRECISION, RETURN_LSE, OUT, THREADS
-    ROWS, W, CU_SEQLENS_Q, CU_SEQLENS_K
-    # No public function has these.
-    UNPLACED  # the queries are not those of a KVCache's last append, so it has no place for them
-    OPENMP  # run on PyTorch's threads
-    STATES  # each row's maximum and sum are wanted for merging, not for gradients
-    OPTION_COUNT
+cimport cython
+from cpython.ref cimport PyObject
+from libc.math cimport isfinite
+from libc.string cimport memset
 
+from .c_api cimport FA_HIGH, FA_HIGHEST, FA_LOW, fa_default_scale, fa_integer_bits, fa_precision, fa_problem
+from .python_api cimport PyTuple_GetItem
+from .runtime cimport thread_count, whole_number
+
+import os
+import sys
+
+import numpy as np
+
+from .. import _arrays
+
+cdef object ndarray = np.ndarray
 cdef dict OPTIONS = {
     sys.intern(name.lower()): int(number)
     for name, number in globals()["Option"].__members__.items()
     if number != OPTION_COUNT
 }
-cdef enum:
-    SHORT_ARRAY = 4096
-
 cdef tuple OPERANDS = ("q", "k", "v")  # a function's locals() hold these beside its options
 cdef dict PRECISIONS = {"highest": FA_HIGHEST, "high": FA_HIGH, "low": FA_LOW}
 
@@ -26,14 +29,7 @@ cdef dict PRECISIONS = {"highest": FA_HIGHEST, "high": FA_HIGH, "low": FA_LOW}
 @cython.final
 @cython.no_gc
 cdef class Options:
-    cdef PyObject *values[<int>OPTION_COUNT]  # NULL where missing
-    cdef object owner
-
-    cdef inline bint has(self, Option option) noexcept:
-        return self.values[<int>option] != NULL
-
-    cdef inline object get(self, Option option):
-        return <object>self.values[<int>option] if self.has(option) else None
+    """The values that a call was given, by their `Option`. `owner` keeps them alive."""
 
 
 cdef int option_number(object name) except -1:
@@ -81,6 +77,14 @@ cdef double finite_number(str name, object x) except? -1:
     return number
 
 
+cdef bint tokens_first(object layout) except -1:
+    if layout is "HLD":  # the usual case, told quickly
+        return False
+    if not isinstance(layout, str) or (layout != "HLD" and layout != "LHD"):
+        raise ValueError(f"layout must be 'HLD' or 'LHD', not {layout!r}")
+    return layout == "LHD"
+
+
 cdef int take_window(fa_problem *c, object window) except -1:
     if isinstance(window, ndarray) and window.ndim == 1:
         window = window.tolist()
@@ -96,57 +100,6 @@ cdef int take_window(fa_problem *c, object window) except -1:
     left, right = sides
     c.has_left, c.has_right = left is not None, right is not None
     c.left, c.right = min(left or 0, 2**63 - 1), min(right or 0, 2**63 - 1)
-
-
-cdef int take_integers(Problem p, str name, object x, fa_array *to, int64_t *number) except -1:
-    if type(x) is int and -(2**63) <= x < 2**63:
-        number[0], to.data, to.type = x, <char *>number, FA_INT64
-    else:
-        p.broadcast(name, to, read_integers(name, x), False, False, False)
-
-
-cdef int check_lengths(Problem p) except -1:
-    """Refuse kv_lengths outside the keys. NumPy is slow to start, so it gets only larger arrays."""
-    cdef Array a = p.inputs.get("kv_lengths")
-    cdef int64_t length = p.length
-    cdef Py_ssize_t i
-    if a is not None and (a.ndim > 1 or a.size(1) > SHORT_ARRAY):
-        _arrays.check_range("kv_lengths", a.numpy(), p.c.keys)
-        return 0
-    for i in range(1 if a is None else a.size(1)):
-        if a is not None:
-            memcpy(&length, a.data + i * a.stride(1), sizeof(length))
-        if not 0 <= length <= p.c.keys:
-            _arrays.check_range("kv_lengths", length, p.c.keys)
-
-
-cdef int take_positions(Problem p, Options options) except -1:
-    cdef fa_problem *c = &p.c
-    x = options.get(WINDOW)
-    if x is not None:
-        take_window(c, x)
-    uses_positions = x is not None or c.slopes.data != NULL or bias_kind(p) == FA_RELATIVE_BIAS
-    if options.has(CAUSAL) and switch("causal", options.get(CAUSAL)):
-        c.has_right, c.right, uses_positions = True, 0, True
-
-    x = options.get(KV_LENGTHS)
-    if x is not None:
-        take_integers(p, "kv_lengths", x, &c.kv_lengths, &p.length)
-        check_lengths(p)
-
-    x = options.get(Q_OFFSET)
-    if x is not None:
-        take_integers(p, "q_offset", x, &c.offsets, &p.offset)
-    elif uses_positions and options.has(UNPLACED):
-        raise ValueError(
-            "q_offset is required, because the queries are not the tokens of the last append: "
-            f"pass the position of the first of these {c.queries} in each sequence"
-        )
-    elif uses_positions and c.kv_lengths.data and c.queries > 1:
-        raise ValueError(
-            "q_offset is required with kv_lengths and several queries: 0 for a right-padded "
-            "batch, kv_lengths - L when the queries are each sequence's last tokens"
-        )
 
 
 cdef int precision_named(object name) except -1:
@@ -177,48 +130,7 @@ cdef int take_numbers(fa_problem *c, Options options) except -1:
             raise ValueError(f"seed must be from 0 to 2**64 - 1, not {x}")
         c.seed = x
     elif c.dropout:
-        c.seed = fresh_seed()
-
-
-def fresh_seed():
-    return int.from_bytes(os.urandom(8))
-
-
-cdef Problem describe(q, k, v, Options options, bint has_values):
-    cdef Problem p = Problem.__new__(Problem)
-    cdef Array w
-    if options.has(W):
-        p.form = HEADLESS
-    elif options.has(CU_SEQLENS_Q):
-        p.form = PACKED
-    else:
-        p.form = LHD if options.has(LAYOUT) and tokens_first(options.get(LAYOUT)) else HLD
-    p.take_operands(q, k, v, has_values)
-    if p.form == PACKED:
-        p.take_boundaries(options.get(CU_SEQLENS_Q), options.get(CU_SEQLENS_K))
-    elif p.form == HEADLESS:
-        p.inputs["w"] = w = operand("w", options.get(W))
-        if w.shape != (p.c.features,):
-            raise p.mismatch("q", "w", "w must have one entry for each feature")
-        p.c.additive.data, p.c.additive.type, p.c.additive.column = w.data, <fa_type>w.kind, w.stride(1)
-    take_options(p, options)
-    return p
-
-
-cdef int take_options(Problem p, Options options) except -1:
-    """Take every option but the layout, once the problem has its sizes."""
-    take_numbers(&p.c, options)
-    take_masks(p, options)
-    x = options.get(ALIBI_SLOPES)
-    if x is not None:
-        p.broadcast("alibi_slopes", &p.c.slopes, operand("alibi_slopes", x), True, False, False)
-    x = options.get(SINKS)
-    if x is not None:
-        p.broadcast("sinks", &p.c.sinks, operand("sinks", x), True, False, False)
-    take_positions(p, options)
-    prepare_runner(&p.c.runner, options.get(THREADS), fa_wants_threads(&p.c))
-    p.c.only_to_merge = options.get(STATES) is True
-    p.c.runner.openmp = options.get(OPENMP) is True
+        c.seed = int.from_bytes(os.urandom(8))
 
 
 def check_options(dict given not None):
@@ -238,3 +150,8 @@ def check_options(dict given not None):
         tokens_first(options.get(LAYOUT))
     if options.get(THREADS) is not None:
         thread_count("threads", options.get(THREADS))
+
+
+def integer_bits(precision):
+    """The width of the integers that the selected kernels multiply at a precision; 0 for none."""
+    return fa_integer_bits(<fa_precision>precision_named(precision))

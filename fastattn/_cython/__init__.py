@@ -1,0 +1,1 @@
+"""The Cython modules. All are linked into the library `fastattn._core`, which loads them."""
