@@ -1,1 +1,1 @@
-"""Benchmarks, run from the checkout as ``python -m bench.NAME``. See docs/benchmarks.md."""
+"""Benchmarks, run from the checkout as ``python -m bench SUITE``. See docs/benchmarks.md."""

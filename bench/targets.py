@@ -1,140 +1,148 @@
-"""The speed that fastattn aims for, with one thread and with all."""
+"""The speed, memory and error that fastattn aims for, with one thread and with all."""
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 import fastattn
 
 from .lib.problems import DECODE, HALVES, OVERHEAD
+from .lib.rows import Target
 
 
-class Target(NamedTuple):
-    share: float | None = None  # of the limit, at least
-    lead: float | None = None  # over the fastest peer, at least
-    over_torch: float | None = None  # at least
-    relative: float | None = None  # our time over that of our own baseline call, at most
+def goal(
+    roofline: float = 0, speed_up: float = 0, over_torch: float = 0, relative: float = 0
+) -> Target:
+    """The least share of the roofline and speed-ups, and the most time over our plain call's."""
+    bounds = {"roofline": roofline, "speed-up": speed_up, "speed-up: PyTorch": over_torch}
+    return {name: x for name, x in (bounds | {"relative": relative}).items() if x}
 
 
-ENOUGH = 0.85  # a lead that would need more of the limit than this is met at this share
-MEAN_LEAD = 1.45  # the geometric mean over all of FLOAT32
+# The kernels.
 FLOAT32 = {
-    "bert": Target(0.85, 1.2),
-    "whisper": Target(0.85, 1.2),
-    "gpt2": Target(0.80, 1.5),
-    "llama": Target(0.85, 1.3),
-    "long": Target(0.85, 1.2),
-    "minilm": Target(0.70, 1.3),
-    "vit": Target(0.70, 1.2),
-    "dec-mha": Target(0.75, 1.0),
-    "dec-gqa": Target(0.75, 3.0),
-    "dec-small": Target(lead=1.1),
-    "tiny": Target(lead=1.3, over_torch=2.0),
+    "bert": goal(0.85, 1.2),
+    "whisper": goal(0.85, 1.2),
+    "gpt2": goal(0.80, 1.5),
+    "llama": goal(0.85, 1.3),
+    "long": goal(0.85, 1.2),
+    "minilm": goal(0.70, 1.3),
+    "vit": goal(0.70, 1.2),
+    "dec-mha": goal(0.75, 1.0),
+    "dec-gqa": goal(0.75, 3.0),
+    "dec-small": goal(speed_up=1.1),
+    "tiny": goal(speed_up=1.3, over_torch=2.0),
 }
-FLOAT64 = {"bert": Target(0.65, 1.2), "gpt2": Target(0.65, 1.2)}
-BACKWARD = {"bert": Target(0.70, 1.15), "gpt2": Target(0.70, 1.4)}
-LHD = Target(lead=1.0, relative=1.1)
-HALF = Target(lead=1.1, relative=1.05)
-BFLOAT16_DOT = Target(lead=1.1, relative=1 / 1.5)
+MEAN = goal(speed_up=1.45)  # geometric, over all of those
+FLOAT64 = {"bert": goal(0.65, 1.2), "gpt2": goal(0.65, 1.2)}
+BACKWARD = {"bert": goal(0.70, 1.15), "gpt2": goal(0.70, 1.4)}
+LHD = goal(speed_up=1.0, relative=1.1)
+HALF = goal(speed_up=1.1, relative=1.05)
+BFLOAT16_DOT = goal(speed_up=1.1, relative=1 / 1.5)
 HALF_CACHE = {
-    "dec-mha": Target(lead=1.2, relative=1 / 1.4),
-    "dec-gqa": Target(lead=3.0, relative=1 / 1.4),
+    "dec-mha": goal(speed_up=1.2, relative=1 / 1.4),
+    "dec-gqa": goal(speed_up=3.0, relative=1 / 1.4),
 }
-DENSE_MASK = Target(lead=1.8, relative=1.15)
-WINDOW = Target(lead=4.0, relative=0.11)
-SCORE_OPTION = Target(lead=1.1, relative=1.2)
-UNEVEN = Target(relative=1.15)  # for each operation, against bert
-VARLEN_OVER_PADDING = UNEVEN._replace(lead=2.0)
-NO_SLOWER = Target(relative=1.03)  # two timings of one call differ by about this much
-ONE_CPU = Target(relative=2.0)
-AFTER_NUMPY = Target(relative=1.4)
-AFTER_TORCH = Target(relative=1.1)
-OTHER_BUILD = Target(relative=1.02)  # against the last release
-CLIFF = Target(over_torch=1.0, relative=1.3)  # an awkward call, against its plain form
-AWKWARD_SIZE = Target(0.72)  # of heads, or of a short run of keys
-SHORT_SEQUENCES = Target(0.55)
-DOCUMENTS = Target(relative=1.15)  # against the same tokens as a batch
-BLOCKS = Target(relative=0.13)  # a tenth of them, against no mask
-NEIGHBORHOOD = Target(relative=3.5)  # 7 x 7, against a window of 49 keys
-STRUCTURED_BIAS = Target(relative=1.15)
-FLEX = Target(lead=1.5)
-AWKWARD = Target(relative=1.3)  # a cliff that has no peer
-MASK_SECONDS, MASK_BYTES = 0.1, 8e6  # to build one for 16,384 tokens
-TEN_TIMES = 13  # the most by which ten times the kept tiles may multiply time or memory
-SMALL_CALL = Target(over_torch=1 / 1.1)  # the PyTorch drop-in, where its overhead shows
-SMALL_BACKWARD = Target(over_torch=1 / 1.3)
-PATCH = Target(over_torch=1 / 1.03)  # no whole job is slower
-JAX_LEADS = {"gpt2-jit": 4.0, "gpt2-grad": 4.0}  # Elsewhere, the target is to be no slower.
-UNALIGNED = Target(relative=1.05)  # decoding on arrays that start 16 bytes past a cache line
-CALLERS_PAGES = Target(relative=1.15)  # attention_paged, against plain arrays
-DECODING = Target(0.75)  # with 5 to 20 rows for each KV head, or many sequences
-NONE = Target()
+AWKWARD_SIZE = goal(0.72)  # of heads, or of a short run of keys
+SHORT_SEQUENCES = goal(0.55)
+NOISE = 1.03  # two timings of one call differ by about this much
+NO_SLOWER = goal(relative=NOISE)
+OTHER_BUILD = goal(relative=1.02)  # against the last release
 
 
-def target_for(name: str, dtype: str, cache: str | None, layout: str) -> Target:
+def of_workload(name: str, dtype: str, cache: str | None, layout: str) -> Target:
     """Return a workload's target. A relative one is against float32 in the "HLD" layout."""
     if (cache or dtype) in HALVES:
         if layout != "HLD" or name in OVERHEAD:
-            return NONE
+            return {}
         if name in DECODE:
             return HALF_CACHE[name]
         if dtype == "bfloat16" and fastattn._core.selected() == "avx512-bf16":
             return BFLOAT16_DOT
         return HALF
     if layout != "HLD":
-        return LHD if dtype == "float32" and name not in DECODE | OVERHEAD else NONE
-    return FLOAT32[name] if dtype == "float32" else FLOAT64.get(name, NONE)
+        return LHD if dtype == "float32" and name not in DECODE | OVERHEAD else {}
+    return FLOAT32[name] if dtype == "float32" else FLOAT64.get(name, {})
 
 
-def memory_bytes(threads: int, mask_bytes: int) -> float:
-    """Return what a call at L = S = 65,536 may take beyond its inputs and result."""
-    return 8e6 + 1e6 * threads + 0.01 * mask_bytes
+# The lower precisions and the integer caches.
+MOST_ERROR = {"high": 2e-3, "low": 4e-2, "int8": 1.2e-2, "int4": 0.18}
+MOST_KL = {"high": 2e-5, "int8": 1.5e-4, "int4": 3e-2}
+LOW_OVER_BFLOAT16 = 1.5  # in KL
+REAL_TENSORS = goal(relative=1.15)  # against standard normal ones
 
 
-class Job(NamedTuple):
-    """What a whole job in Transformers aims for, against the other call of its row."""
-
-    lead: float | None = None  # at least
-    bytes: float | None = None  # at most
-    relative_bytes: float | None = None  # at most
-
-    def most_bytes(self, theirs: int) -> float | None:
-        return self.bytes or (self.relative_bytes and self.relative_bytes * theirs)
-
-
-JOBS = {
-    ("smollm2-step-4096", "fastattn"): Job(1.5),
-    ("smollm2-step-4096-batch", "fastattn"): Job(2.1),
-    ("smollm2-generate-batch", "fastattn"): Job(1.5),
-    ("smollm2-prompt-8192", "fastattn_low"): Job(1.5),
-    ("modernbert-8192", "fastattn"): Job(2.4),
-    ("modernbert-8192", "fastattn_low"): Job(2.8),
-    ("minilm-packed-16384", "fastattn"): Job(1 / 1.15, relative_bytes=1.15),
-    ("t5-encoder-3072", "fastattn"): Job(1.8, bytes=0.15e9),  # half of its L x S bias
-    ("sam-global-4096", "fastattn"): Job(1.5, bytes=0.2e9),
-    ("smollm2-bfloat16-256", "float32"): Job(),
-}
-
-
-def job_target(row: str, implementation: str) -> Job:
-    """Every job without a target of its own must be no slower."""
-    return JOBS.get((row, implementation), Job(1.0))
-
-
-# The lower precisions: their error at most, and their speed over our exact on the long workloads.
-PRECISION_CEILINGS = {"high": 2e-3, "low": 4e-2}
-PRECISION_GAINS = {"high": 1.5, "low": 2.3}
-PRECISION_GAINS_WITH_VNNI = {"high": 1.6, "low": 2.6}
-PRECISION_GAINS_WITHOUT_INT16 = {"high": 1.0, "low": 1.6}  # as on Zen 2
-REAL_TENSORS = Target(relative=1.15)  # against standard normal ones
-
-
-def precision_gains() -> dict[str, float]:
+def least_gain(precision: str) -> float:
+    """Return a precision's speed over our exact kernels', on the long workloads."""
+    if not fastattn._core.integer_bits(precision):
+        return 1
     if fastattn._core.selected().endswith(("vnni", "dot")):
-        gains = PRECISION_GAINS_WITH_VNNI
-    else:
-        has_int16 = fastattn._core.integer_bits("high")
-        gains = PRECISION_GAINS if has_int16 else PRECISION_GAINS_WITHOUT_INT16
-    return {
-        name: gain if fastattn._core.integer_bits(name) else 1.0 for name, gain in gains.items()
-    }
+        return {"high": 1.6, "low": 2.6}[precision]
+    has_int16 = fastattn._core.integer_bits("high")  # Zen 2 has not
+    return {"high": 1.5, "low": 2.3 if has_int16 else 1.6}[precision]
+
+
+# Options, masks and awkward calls, each against its plain form.
+DENSE_MASK = goal(speed_up=1.8, relative=1.15)
+WINDOW = goal(speed_up=4.0, relative=0.11)
+SCORE_OPTION = goal(speed_up=1.1, relative=1.2)
+UNEVEN = goal(relative=1.15)  # for each operation, against bert
+VARLEN_OVER_PADDING = goal(speed_up=2.0, relative=1.15)
+AWKWARD = goal(relative=1.3)
+AHEAD_OF_TORCH = goal(over_torch=1.0)
+CLIFF = {**AWKWARD, **AHEAD_OF_TORCH}
+MASKS = {
+    "documents": goal(relative=1.15),  # against the same tokens as a batch
+    "blocks": goal(relative=0.13),  # a tenth of them, against no mask
+    "neighborhood": goal(relative=3.5),  # 7 x 7, against a window of 49 keys
+}
+STRUCTURED_BIAS = goal(relative=1.15)
+FLEX = goal(speed_up=1.5)
+BUILDING_A_MASK = {"time: build": 0.1, "memory: build": 8e6}  # for 16,384 tokens
+TEN_TIMES = 13  # the most by which ten times the kept tiles may multiply time or memory
+UNALIGNED = goal(relative=1.05)  # decoding on arrays that start 16 bytes past a cache line
+CALLERS_PAGES = goal(relative=1.15)  # attention_paged, against plain arrays
+DECODING = goal(0.75)  # with 5 to 20 rows for each KV head, or many sequences
+
+# Each type of KVCache, against plain arrays for float32, int8 for int4, and otherwise float32.
+_ANY_CACHE = {"float32": {"gain": 0.95}, "int4": {"gain": 1.0}}
+CACHES = {
+    "dec-mha": _ANY_CACHE | {"int8": {"gain": 2.8, "speed-up": 1.5}},
+    "dec-gqa": _ANY_CACHE
+    | {"float16": {"gain": 1.7}, "bfloat16": {"gain": 1.7}, "int8": {"gain": 2.3, "speed-up": 1.5}},
+}
+SHARED_PROMPT = {"gain": 1.8}
+REORDER = {"gain": 10.0}  # over attend
+
+
+def memory(threads: int, mask_bytes: int) -> Target:
+    """Return what a call at L = S = 65,536 may take beyond its inputs and result."""
+    return {"memory": 8e6 + 1e6 * threads + 0.01 * mask_bytes}
+
+
+# Threads.
+ONE_CPU = goal(relative=2.0)
+AFTER_NUMPY = goal(relative=1.4)
+AFTER_TORCH = goal(relative=1.1)
+RING = goal(relative=1.2)
+
+# Jobs.
+AHEAD = goal(speed_up=1.0)
+SMALL_CALL = goal(speed_up=1 / 1.1)  # the PyTorch drop-in, where its overhead shows
+SMALL_BACKWARD = goal(speed_up=1 / 1.3)
+PATCH = goal(speed_up=1 / NOISE)
+JAX = {"gpt2-jit": goal(speed_up=4.0), "gpt2-grad": goal(speed_up=4.0)}
+ADDITIVE = goal(speed_up=5.0)
+#: By row and implementation. Every other job in Transformers must be `AHEAD`.
+JOBS: dict[str, Target] = {
+    "smollm2-step-4096 fastattn": goal(speed_up=1.5),
+    "smollm2-step-4096-batch fastattn": goal(speed_up=2.1),
+    "smollm2-generate-batch fastattn": goal(speed_up=1.5),
+    "smollm2-prompt-8192 fastattn_low": goal(speed_up=1.5),
+    "modernbert-8192 fastattn": goal(speed_up=2.4),
+    "modernbert-8192 fastattn_low": goal(speed_up=2.8),
+    "minilm-packed-16384 fastattn": {"speed-up": 1 / 1.15, "relative: memory": 1.15},
+    "t5-encoder-3072 fastattn": {"speed-up": 1.8, "memory": 0.15e9},  # half of its L x S bias
+    "sam-global-4096 fastattn": {"speed-up": 1.5, "memory": 0.2e9},
+    "smollm2-bfloat16-256 float32": {},
+    "smollm2-forward-4096 fastattn": goal(speed_up=1.15),
+    "smollm2-token-4096 fastattn": goal(speed_up=1.08),
+    "minilm-control-16 sdpa": {},
+}

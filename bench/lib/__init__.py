@@ -1,1 +1,1 @@
-"""What the benchmark commands share: workloads, peers, checks, the timer and the tables."""
+"""What the suites share."""

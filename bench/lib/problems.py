@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ TOLERANCE = {"float32": 2e-4, "float64": 1e-11, "float16": 1e-2, "bfloat16": 6e-
 class Work(NamedTuple):
     operations: float
     bytes: int  # of K and V
-    itemsize: int  # of the arithmetic
+    unit: str  # whose peak bounds the operations: a name in roofline.c
 
 
 class Form(NamedTuple):
@@ -66,14 +67,25 @@ class Problem:
     options: dict[str, Any] = field(default_factory=dict)
     layout: str = "HLD"
 
-    def ours(self) -> Form:
+    def ours(self, build: ModuleType = fastattn, **more: Any) -> Form:
+        """Return the call, on this build of fastattn or another, with `more` options."""
+        options = self.options | more
         if self.layout == "HLD":
-            return Form(
-                functools.partial(fastattn.attention, self.q, self.k, self.v, **self.options)
-            )
+            return Form(functools.partial(build.attention, self.q, self.k, self.v, **options))
         arrays = [x.swapaxes(1, 2) for x in (self.q, self.k, self.v)]
-        call = functools.partial(fastattn.attention, *arrays, layout="LHD", **self.options)
+        call = functools.partial(build.attention, *arrays, layout="LHD", **options)
         return Form(call, lambda result: result.swapaxes(1, 2))
+
+    def both_passes(self, d_out: Array, build: ModuleType = fastattn, **more: Any) -> Call:
+        """Return a call that gives the result, and the gradients of q, k, v and any bias."""
+        options = self.options | more
+        wrt = ["q", "k", "v", *["bias"] * ("bias" in options)]
+
+        def call() -> tuple[Array, ...]:
+            out, pullback = build.attention_vjp(self.q, self.k, self.v, **options)
+            return out, *pullback(d_out, wrt)
+
+        return call
 
     @property
     def causal(self) -> bool:
@@ -98,7 +110,8 @@ class Problem:
             pairs = B * float((self.additive() == 0).sum())
         else:
             pairs = B * (L * S - self.causal * L * L / 2)
-        return Work(4 * H * D * pairs, self.k.nbytes + self.v.nbytes, max(4, self.q.itemsize))
+        unit = "float64" if self.q.dtype == np.float64 else "float32"
+        return Work(4 * H * D * pairs, self.k.nbytes + self.v.nbytes, unit)
 
     def additive(self) -> Array | None:
         """Return the options, but for `causal` and `softcap`, as one 4-D term of the scores."""
@@ -142,13 +155,13 @@ class Problem:
 
 @dataclass
 class Packed(Problem):
-    """Sequences that `attention_varlen` gets packed, and that peers get padded to `kv_lengths`."""
+    """Sequences that `attention_varlen` gets packed, and baselines padded to `kv_lengths`."""
 
     @property
     def query_lengths(self) -> Array:
         return self.options["kv_lengths"]
 
-    def ours(self) -> Form:
+    def ours(self, build: ModuleType = fastattn, **more: Any) -> Form:
         real = np.arange(self.q.shape[2]) < self.query_lengths[:, None]
         arrays = [placed(x.swapaxes(1, 2)[real]) for x in (self.q, self.k, self.v)]
         starts = np.concatenate([[0], self.query_lengths.cumsum()])
@@ -158,7 +171,7 @@ class Packed(Problem):
             padded.swapaxes(1, 2)[real] = result
             return padded
 
-        return Form(functools.partial(fastattn.attention_varlen, *arrays, starts), pad)
+        return Form(functools.partial(build.attention_varlen, *arrays, starts, **more), pad)
 
 
 class Shape(NamedTuple):

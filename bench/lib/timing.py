@@ -5,8 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-Call = Callable[[], object]
+Call = Callable[[], Any]
+Clock = Callable[[], float]
 
 TURN = 0.03  # seconds; a short call repeats for this long, so that caches and clocks warm up
 BATCH = 2e-4  # seconds; shorter calls are timed in batches, to keep the clock's cost out
@@ -31,7 +33,7 @@ def settle() -> None:
             return
 
 
-def turn(call: Call) -> list[float]:
+def turn(call: Call, clock: Clock = time.perf_counter) -> list[float]:
     """Pause, then return the seconds per call of each batch in one turn."""
     settle()
     samples, repeats = [], 1
@@ -41,39 +43,32 @@ def turn(call: Call) -> list[float]:
         if isinstance(call, SelfTimed):
             samples.append(call())
         else:
-            start = time.perf_counter()
+            start = clock()
             for _ in range(repeats):
                 call()
-            samples.append((time.perf_counter() - start) / repeats)
+            samples.append((clock() - start) / repeats)
             repeats = 1 + int(BATCH / max(samples[-1], 1e-7))
         now = time.perf_counter()
     return samples
 
 
 def take_turns(
-    calls: Mapping[str, Call], seconds: float = 2.0, *, rounds: int = 3, peers: Collection[str] = ()
+    calls: Mapping[str, Call], seconds: float, rounds: int, baselines: Collection[str], clock: Clock
 ) -> dict[str, list[float]]:
     """Return every time of each call, over at least `seconds` and at least `rounds` rounds.
 
-    One of `peers` that has had two turns, needs over 0.25 s and is under half as fast as the best
-    of them sits out the rest: it cannot decide the lead, and would use up the others' time.
+    One of `baselines` that needs over 0.25 s, and is under half as fast as the best of them, stops
+    after two turns: it cannot decide the speed-up, and would use up the others' time.
     """
     samples: dict[str, list[float]] = {name: [] for name in calls}
     playing, played = list(calls), 0
     end = time.perf_counter() + seconds
     while played < rounds or time.perf_counter() < end:
         for name in playing:
-            samples[name] += turn(calls[name])
+            samples[name] += turn(calls[name], clock)
         played += 1
-        if played >= 2 and peers:
-            best = {name: min(samples[name]) for name in peers}
+        if played >= 2 and baselines:
+            best = {name: min(samples[name]) for name in baselines}
             cut = max(0.25, 2 * min(best.values()))
             playing = [name for name in playing if best.get(name, 0.0) <= cut]
     return samples
-
-
-def best_times(
-    calls: Mapping[str, Call], seconds: float = 2.0, *, rounds: int = 3
-) -> dict[str, float]:
-    """Let `calls` take turns, and return each one's best time in seconds."""
-    return {name: min(times) for name, times in take_turns(calls, seconds, rounds=rounds).items()}

@@ -2,15 +2,18 @@
 
 import pytest
 
-from .. import backward, options, targets
+from .. import suites, targets
+from ..kernels import workloads
 from ..lib.checking import Checker
-from ..lib.contest import Row
 from ..lib.problems import WORKLOADS, normal
+from ..options import calls
 
-PROBLEMS = {name: shape.problem for name, shape in WORKLOADS.items()} | {
-    name: row.problem
-    for name, row in options.ROWS.items()
-    if isinstance(row, Row) and not row.without  # `without` changes only the peers
+GROUPS = workloads.GROUPS | calls.GROUPS
+PROBLEMS = {
+    f"{name}/{row}": GROUPS[name].rows[row].problem
+    for name in ("float32", "float16", "bfloat16", "LHD", "options")
+    for row in suites.matching(GROUPS[name].rows, GROUPS[name].usual)
+    if not GROUPS[name].rows[row].without  # which changes only the baselines
 }
 
 pytestmark = pytest.mark.benchmark(max_time=0.5, min_rounds=3)
@@ -34,6 +37,6 @@ def test_forward(benchmark, name):
 def test_forward_and_backward(benchmark, name):
     problem = WORKLOADS[name].problem()
     d_out = normal(*problem.q.shape)
-    results = benchmark(backward.our_passes(problem, d_out))
-    backward.check(problem, d_out, {"fastattn": results})
-    record_rate(benchmark, backward.WORK * problem.work().operations)
+    results = benchmark(problem.both_passes(d_out))
+    workloads.check_passes(problem, d_out, {"fastattn": results})
+    record_rate(benchmark, workloads.BACKWARD_WORK * problem.work().operations)

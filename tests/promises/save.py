@@ -81,7 +81,7 @@ def names_a_path(data):
 
 
 def save_interface(operators):
-    scripts = sorted([*ROOT.glob("bench/*.py"), *ROOT.glob("examples/*.py")])
+    scripts = sorted(ROOT.glob("examples/*.py"))
     commands = [x.relative_to(ROOT).as_posix() for x in scripts if "__main__" in x.read_text()]
     _, state = stored_objects.OBJECTS["decoder_and_state"][0]()
     interface = {

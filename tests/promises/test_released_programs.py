@@ -20,6 +20,8 @@ NEEDS |= {"jax": ["jax"], "flash_attn": ["torch"]}
 
 def released(part):
     items = [item for release in RELEASES for item in release[part].items()]
+    # The benchmarks are tools of the checkout, and no part of what a program may rely on.
+    items = [(name, then) for name, then in items if not name.startswith("bench/")]
     assert items
     return pytest.mark.parametrize(("name", "then"), items, ids=[name for name, _ in items])
 
@@ -71,7 +73,7 @@ def test_flags(name, then):
     try:
         now = describe_command(ROOT, name)
     except ModuleNotFoundError as error:
-        if error.name.partition(".")[0] in ("bench", "examples", "fastattn"):
+        if error.name.partition(".")[0] in ("examples", "fastattn"):
             raise
         pytest.skip(f"needs {error.name}")
     for flag, choices in then.items():

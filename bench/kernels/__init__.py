@@ -1,0 +1,3 @@
+"""Plain attention in each type, precision and shape, against baselines and the roofline."""
+
+MODULES = ("workloads", "precision", "sweep", "real")

@@ -1,0 +1,116 @@
+"""The workloads in each type and layout, their backward pass, and shapes that fill no tile."""
+
+from __future__ import annotations
+
+import statistics
+from functools import partial
+
+import numpy as np
+
+from .. import targets
+from ..lib.checking import exact_passes, require_close
+from ..lib.compare import ProblemRow, compare
+from ..lib.problems import HALVES, TOLERANCE, WORKLOADS, Array, Problem, Shape, normal, placed
+from ..lib.rows import Group, Result, Settings
+
+LIBRARIES = ("torch", "ort", "openvino")
+BACKWARD_WORK = 3.5  # times the forward pass's: two products forward and five backward
+
+
+def workload(
+    name: str, dtype: str = "float32", cache: str | None = None, layout: str = "HLD"
+) -> ProblemRow:
+    shape, target = WORKLOADS[name], targets.of_workload(name, dtype, cache, layout)
+    problem = partial(shape.problem, dtype, cache, layout)
+    if "relative" not in target:
+        return ProblemRow(problem, target)
+    return ProblemRow(problem, target, shape.problem, "float32" if layout == "HLD" else "HLD")
+
+
+def _each(suffix: str = "", **variant: str) -> dict[str, ProblemRow]:
+    return {name + suffix: workload(name, **variant) for name in WORKLOADS}
+
+
+def _mean(results: dict[str, Result], _: Settings) -> Result | None:
+    speed_ups = [x.figures["speed-up"] for x in results.values() if "speed-up" in x.figures]
+    if len(speed_ups) < len(WORKLOADS):
+        return None
+    return Result({"speed-up": statistics.geometric_mean(speed_ups)}, targets.MEAN)
+
+
+def check_passes(problem: Problem, d_out: Array, results: dict[str, list[Array]]) -> None:
+    """Compare every number of each one's result, dq, dk and dv with float64."""
+    for head in np.ndindex(d_out.shape[:2]):
+        arrays = [x[head] for x in (problem.q, problem.k, problem.v, d_out)]
+        exact = exact_passes(arrays, problem.causal)
+        for who, given in results.items():
+            for x, want in zip(given, exact, strict=True):
+                require_close(who, x[head], want, TOLERANCE[d_out.dtype.name])
+
+
+def _backward(name: str, settings: Settings) -> Result:
+    problem = WORKLOADS[name].problem()
+    d_out = placed(normal(*problem.q.shape).astype(problem.q.dtype))
+    calls = {"fastattn": problem.both_passes(d_out)}
+    results = {"fastattn": calls["fastattn"]()}
+    if "torch" in settings.baselines:
+        from ..lib.baselines import torch
+
+        theirs = torch.both_passes([problem.q, problem.k, problem.v, d_out], problem.causal)
+        calls["PyTorch: sdpa"], results["PyTorch"] = theirs, list(map(torch.array, theirs()))
+    check_passes(problem, d_out, results)
+    forward = problem.work()
+    work = forward._replace(operations=BACKWARD_WORK * forward.operations)
+    return compare(settings, calls, targets.BACKWARD[name], work)
+
+
+SHAPES = {
+    "D=40": ProblemRow(Shape(2, 8, 8, 1024, 1024, 40).problem, targets.AWKWARD_SIZE),
+    "D=72": ProblemRow(Shape(2, 8, 8, 729, 729, 72).problem, targets.AWKWARD_SIZE),
+    "D=88": ProblemRow(Shape(2, 16, 16, 257, 257, 88).problem, targets.AWKWARD_SIZE),
+    "keys=77": ProblemRow(Shape(2, 8, 8, 4096, 77, 64).problem, targets.AWKWARD_SIZE),
+    "keys=77-D=40": ProblemRow(Shape(2, 8, 8, 4096, 77, 40).problem, targets.AWKWARD_SIZE),
+    "keys=32": ProblemRow(Shape(2, 8, 8, 4096, 32, 64).problem, targets.AWKWARD_SIZE),
+    "tokens=49": ProblemRow(Shape(256, 3, 3, 49, 49, 32).problem, targets.SHORT_SEQUENCES),
+    "tokens=32": ProblemRow(Shape(64, 12, 12, 32, 32, 64).problem, targets.SHORT_SEQUENCES),
+    "tokens=20": ProblemRow(Shape(128, 12, 12, 20, 20, 32).problem, targets.SHORT_SEQUENCES),
+}
+
+GROUPS = {
+    "float32": Group(
+        "The workloads. The last line is the geometric mean.",
+        _each(),
+        quick="*",
+        seconds=4,
+        baselines=(*LIBRARIES, "numpy"),
+        summary=_mean,
+    ),
+    "float64": Group("In float64.", _each(dtype="float64"), "bert gpt2", baselines=["torch"]),
+    **{
+        dtype: Group(
+            f"In {dtype}. In the rows named *-cache, only K and V are.",
+            _each(dtype=dtype) | _each("-cache", cache=dtype),
+            usual="bert gpt2 minilm dec-mha-cache dec-gqa-cache",
+            quick="bert gpt2 dec-gqa-cache" if dtype == "bfloat16" else "",
+            baselines=LIBRARIES,
+        )
+        for dtype in HALVES
+    },
+    "LHD": Group(
+        "With tokens before heads in memory.",
+        _each(layout="LHD")
+        | {
+            name: row for x in HALVES for name, row in _each(f"-{x}", dtype=x, layout="LHD").items()
+        },
+        usual="bert whisper gpt2 llama minilm vit",
+        baselines=("torch", "ort"),
+    ),
+    "backward": Group(
+        "A forward and a backward pass, counted as 3.5 times the forward operations.",
+        {name: partial(_backward, name) for name in targets.BACKWARD},
+        quick="gpt2",
+        seconds=8,
+        baselines=["torch"],
+    ),
+    "shapes": Group("Shapes that fill no whole register block.", SHAPES, baselines=LIBRARIES),
+}

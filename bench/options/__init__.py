@@ -1,0 +1,3 @@
+"""What each option, mask, cache and awkward array costs, in time and memory."""
+
+MODULES = ("calls", "masks", "flex", "caches", "decoding", "cliffs", "memory")
