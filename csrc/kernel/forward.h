@@ -43,13 +43,6 @@ INLINE int panel_rows(const workspace *w) {
     return w->now->task.piece->few ? w->row_count : PANEL_ROWS;
 }
 
-static void clear_state(const workspace *w, state s) {
-    for (int r = 0; r < w->row_count; r += LANES) {
-        store(s.max + r, splat(-REAL_MAX));
-        store(s.sum + r, splat(0));
-    }
-}
-
 static void attend_once(workspace *w, state s, int64_t first, int64_t end) {
     int step = panel_rows(w);
     int panels = (int)fa_blocks(w->row_count, step);

@@ -207,10 +207,12 @@ INLINE void share_unit(operand *to, int count, vec largest_step) {
 }
 
 // One long key may have all the weight, so the typical square is never far under the largest. It
-// does have it among the widely spread scores that 16 bits can bear.
+// does have it among the widely spread scores that 16 bits can bear, or if it stands out.
 INLINE real typical_square(vec sums, vec tops) {
     if (!IN_BYTES) return max_lanes(tops)[0];
-    return maximum(sum_lanes(sums) * splat(1.0f / BLOCK_KEYS), max_lanes(tops) * splat(0.5f))[0];
+    vec mean = sum_lanes(sums) * splat(1.0f / BLOCK_KEYS), top = max_lanes(tops);
+    vec outlying = (top - mean * splat(OUTLYING_KEY_SQUARE)) * splat(OUTLYING_KEY_MARGIN);
+    return maximum(maximum(mean, top * splat(0.5f)), outlying)[0];
 }
 
 // Rows of `from` must reach to whole vectors, with zeros.
@@ -226,6 +228,8 @@ static bool round_keys(operand *to, packed from, int count, int features) {
 
     vec *x = (vec *)to->scratch;
     vec lengths = splat(0), longest = splat(0), steps = splat(0), coarsest = splat(0);
+    vec largest_step = splat(0);  // with the sinks
+    bits not_finite = {0};
     for (int key = 0; key < BLOCK_KEYS; key += LANES) {
         for (int c = 0; c < features; c += LANES) {
             const real *at = from.data + key * from.row + c;
@@ -241,14 +245,21 @@ static bool round_keys(operand *to, packed from, int count, int features) {
         round_lines(to->words.data + key, BLOCK_KEYS, lines, depth, step, KEY_OFFSET);
         if (IS_CROSSED) find_starts(to->starts + key, to->words.data + key, BLOCK_KEYS, depth);
         store(to->steps + key, step);
-        lengths += e.length;
-        longest = maximum(longest, e.length);
+        not_finite |= ~is_finite(e.length);
+        largest_step = maximum(largest_step, step);
+        bits is_sink = {0};
+        for (int i = 0; i < to->sink_count; i++)
+            is_sink |= (bits)(lane_numbers() == splat((real)(to->sinks[i] - key)));
+        vec length = blend(is_sink, splat(0), e.length);
+        step = blend(is_sink, splat(0), step);
+        lengths += length;
+        longest = maximum(longest, length);
         steps = fmadd(step, step, steps);
         coarsest = maximum(coarsest, step);
     }
-    if (any_lane(~is_finite(lengths))) return false;
+    if (any_lane(not_finite)) return false;
 
-    share_unit(to, BLOCK_KEYS, max_lanes(coarsest));
+    share_unit(to, BLOCK_KEYS, max_lanes(largest_step));
     to->key_length = typical_square(lengths, longest);
     // Exact products round too, and more so with a large mean. Only they can repeat that rounding,
     // so it counts as error, here as if it came from a step of 2^-23 of the mean's length.
@@ -257,48 +268,15 @@ static bool round_keys(operand *to, packed from, int count, int features) {
     return true;
 }
 
-// Whether most values of a block are far shorter than the longest, once they are centred.
-INLINE bool has_outlier(packed from, const real *means, int features) {
-    vec lengths[BLOCK_KEYS / LANES];
-    vec longest = splat(0);
-    for (int group = 0; group < BLOCK_KEYS / LANES; group++) {
-        vec squares[LANES];
-        UNROLLED(i, LANES) squares[i] = splat(0);
-        for (int c = 0; c < features; c += LANES) {
-            const real *at = packed_at(from, group * LANES, c);
-            UNROLLED(i, LANES) {
-                vec x = load(at + i * BLOCK_COLUMNS) - load(means + c);
-                squares[i] = fmadd(x, x, squares[i]);
-            }
-        }
-        lengths[group] = sum_each(squares);
-        longest = maximum(longest, lengths[group]);
-    }
-    vec limit = max_lanes(longest) * splat(1 / (OUTLYING_VALUE * OUTLYING_VALUE));
-    vec shorter = splat(0);
-    for (int group = 0; group < BLOCK_KEYS / LANES; group++)
-        shorter += WHERE(lengths[group] < limit, splat(1), splat(0));
-    return sum_lanes(shorter)[0] > BLOCK_KEYS / 2;
-}
-
-// Whether a block starts or ends with a value that is far shorter than its spread: that is where
-// models put their attention sinks. `squares` sums the squares of all centred values.
-INLINE bool has_sink(packed from, vec squares, int features) {
-    vec first = splat(0), last = splat(0);
-    for (int c = 0; c < features; c += LANES) {
-        vec x = load(packed_at(from, 0, c));
-        vec y = load(packed_at(from, BLOCK_KEYS - 1, c));
-        first = fmadd(x, x, first);
-        last = fmadd(y, y, last);
-    }
-    real shorter = minimum(sum_lanes(first), sum_lanes(last))[0];
-    return shorter * (BLOCK_KEYS * DRAINED_VALUE * DRAINED_VALUE) < sum_lanes(squares)[0];
-}
+// The sum of a square over the features, with the largest counted twice. Where one feature has most
+// of the error, that error is a single draw, and may be well over its root mean square.
+INLINE real cautious_sum(vec sums, vec tops) { return sum_lanes(sums)[0] + max_lanes(tops)[0]; }
 
 static bool round_values(operand *to, packed from, int count, int features) {
     FA_ASSERT(count == BLOCK_KEYS && from.row == BLOCK_COLUMNS);
     vec *x = (vec *)to->scratch;
-    vec lengths = splat(0), coarsest = splat(0);
+    vec lengths = splat(0), longest = splat(0), steps = splat(0), coarsest = splat(0);
+    vec means = splat(0);
     for (int c = 0; c < features; c += LANES) {
         const real *column = packed_at(from, 0, c);
         vec mean = block_mean(column, BLOCK_COLUMNS);
@@ -313,12 +291,18 @@ static bool round_values(operand *to, packed from, int count, int features) {
         store(to->means + c, mean);
         store(to->steps + c, step);
         lengths += e.length;
+        longest = maximum(longest, e.length);
+        steps = fmadd(step, step, steps);
         coarsest = maximum(coarsest, step);
+        means = fmadd(mean, mean, means);
     }
     coarsest = max_lanes(coarsest);
     if (any_lane(~is_finite(lengths)) || coarsest[0] <= FINEST_STEP) return false;
     share_unit(to, features, coarsest);
-    return !has_sink(from, lengths, features) && !has_outlier(from, to->means, features);
+    to->spread = cautious_sum(lengths, longest);
+    to->value_length = to->spread * (1.0f / BLOCK_KEYS) + sum_lanes(means)[0];
+    to->value_variance = cautious_sum(steps, coarsest * coarsest) * (1.0f / 12);
+    return true;
 }
 
 #endif

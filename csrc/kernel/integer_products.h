@@ -156,6 +156,7 @@ static void weigh_block(block_scores *s) {
 const fa_products PRODUCTS = {
     .numbers = NUMBERS,
     .most_error = IN_BYTES ? MOST_INT8_SCORE_ERROR : MOST_INT16_SCORE_ERROR,
+    .most_row_error = IN_BYTES ? MOST_INT8_ROW_ERROR : MOST_INT16_ROW_ERROR,
     .fewest_rows = IN_BYTES ? FEWEST_INT8_ROWS : FEWEST_INT16_ROWS,
     .fewest_keys = IN_BYTES ? FEWEST_INT8_KEYS : FEWEST_INT16_KEYS,
     .pack_queries = round_queries,

@@ -121,9 +121,9 @@ INLINE int64_t micro_kernels(const workspace *w, int64_t keys) {
            w->row_count / VALUE_ROWS * fa_blocks(w->out_stride, BLOCK_COLUMNS);
 }
 
-// `first` is even.
-static void attend_many(workspace *w, state s, int64_t first, int64_t end) {
-    bool looked_ahead = !w->looks_ahead;
+// `only` is NULL, or says which panels to compute.
+static void attend_panels(workspace *w, state s, int64_t first, int64_t end, const bool *only) {
+    bool looked_ahead = !w->looks_ahead || only;
     int lasting = 0;  // wishes that outlive a tile, at the bottom of the stack
     walk path = walk_of(w, PANEL_ROWS, first, end, TILE_KEYS);
     while (advance(&path) && !fa_cancelled(w->worker)) {
@@ -143,6 +143,7 @@ static void attend_many(workspace *w, state s, int64_t first, int64_t end) {
         tokens o;
         o.keys.data = NULL;
         for (int row = 0, panel = 0; row < w->row_count; row += PANEL_ROWS, panel++) {
+            if (only && !only[panel]) continue;
             tile rows = tile_of(w, row, rows_in_panel(w, panel), &w->bands[panel]);
             rows.rows_across = true;
             rows.stride = PANEL_ROWS;
@@ -159,6 +160,41 @@ static void attend_many(workspace *w, state s, int64_t first, int64_t end) {
             }
         }
     }
+}
+
+// Replaces the rows that rounding has moved too far. Their whole panels are computed again, so that
+// a row's bits do not depend on which of its neighbours are replaced too.
+static void redo_inexact_rows(workspace *w, state s, int64_t first, int64_t end) {
+    product_space *space = &w->products;
+    bool *redone = space->inexact_panels;
+    bool any = false;
+    for (int panel = 0; panel * PANEL_ROWS < w->row_count; panel++) {
+        redone[panel] = w->started[panel] && panel_rounds(w, &w->bands[panel]) &&
+                        mark_inexact_rows(w, s, panel);
+        if (redone[panel]) w->started[panel] = false;
+        any |= redone[panel];
+    }
+    if (!any) return;
+
+    state exact = state_at(space->exact_state, w->row_count);
+    clear_state(w, exact);
+    space->rounds = false;
+    attend_panels(w, exact, first, end, redone);
+    space->rounds = true;
+    for (int r = 0; r < w->row_count; r++) {
+        if (!redone[r / PANEL_ROWS] || !space->inexact_rows[r]) continue;
+        ptrdiff_t at = (ptrdiff_t)r * w->out_stride;
+        s.max[r] = exact.max[r];
+        s.sum[r] = exact.sum[r];
+        memcpy(s.out + at, exact.out + at, (size_t)w->out_stride * sizeof(real));
+    }
+}
+
+// `first` is even.
+static void attend_many(workspace *w, state s, int64_t first, int64_t end) {
+    if (rounds(w)) clear_errors(w);
+    attend_panels(w, s, first, end, NULL);
+    if (rounds(w)) redo_inexact_rows(w, s, first, end);
 }
 
 #endif

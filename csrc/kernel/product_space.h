@@ -20,6 +20,8 @@ static const fa_products real_products = {
 typedef struct {
     enum { UNPACKED, PACKED, REFUSED } stage;
     operand packed;
+    int sink_count, sinks[MOST_SINKS];  // values: the block's keys that stay exact
+    packed sink_values;
 } lazy_operand;
 
 typedef struct {
@@ -32,17 +34,22 @@ typedef struct {
     lazy_operand *keys[FA_INTEGER_WIDTHS];     // one for each block of a tile
     lazy_operand *values;                      // likewise
     real *weights;
+    // For each row: the variance of its result, the maximum score that this is scaled by, and
+    // whether it is too large. See rounding_error.h.
+    real *variances, *variance_maxima, *inexact_rows;
+    bool *inexact_panels;
+    real *exact_state;  // where such panels are computed again
 } product_space;
 
 // Takes `count` operands, and arrays of these sizes for each.
 static lazy_operand *take_operands(arena *a, int64_t count, operand shared, size_t word_count,
-                                   size_t lines, size_t means, size_t runs) {
+                                   size_t lines, size_t lengths, size_t means, size_t runs) {
     lazy_operand *all = TAKE(a, lazy_operand, count);
     for (int64_t i = 0; i < count; i++) {
         operand one = shared;
         one.words.data = TAKE(a, real, word_count);
         one.steps = TAKE(a, real, lines);
-        one.lengths = TAKE(a, real, means ? 0 : lines);
+        one.lengths = TAKE(a, real, lengths);
         one.means = TAKE(a, real, means);
         one.starts = TAKE(a, real, runs * lines);
         if (all) all[i].packed = one;
@@ -60,16 +67,26 @@ static void lay_out_integers(product_space *space, const fa_plan *plan, arena *a
     for (int i = 0; i < space->widths; i++) {
         size_t line = depth / (size_t)space->integers[i]->numbers;
         space->queries[i] =
-            take_operands(a, panels, shared, line * PANEL_ROWS, PANEL_ROWS, 0, runs);
+            take_operands(a, panels, shared, line * PANEL_ROWS, PANEL_ROWS, PANEL_ROWS, 0, runs);
         space->keys[i] =
-            take_operands(a, TILE_BLOCKS, shared, line * BLOCK_KEYS, BLOCK_KEYS, depth, runs);
+            take_operands(a, TILE_BLOCKS, shared, line * BLOCK_KEYS, BLOCK_KEYS, 0, depth, runs);
     }
     int line = BLOCK_KEYS / space->integers[0]->numbers;
     size_t columns = (size_t)padded(p->value_features);
     shared.words = by_blocks(NULL, line);
     space->values = take_operands(a, TILE_BLOCKS, shared, blocks_size(line, p->value_features),
-                                  columns, columns, 1);
+                                  columns, BLOCK_KEYS, columns, 1);
+    for (int block = 0; block < TILE_BLOCKS; block++) {
+        real *sinks = TAKE(a, real, blocks_size(MOST_SINKS, p->value_features));
+        if (space->values) space->values[block].sink_values = by_blocks(sinks, MOST_SINKS);
+    }
     space->weights = TAKE(a, real, line * PANEL_ROWS);
+    size_t rows = (size_t)padded(plan->most_rows);
+    space->variances = TAKE(a, real, rows);
+    space->variance_maxima = TAKE(a, real, rows);
+    space->inexact_rows = TAKE(a, real, rows);
+    space->inexact_panels = TAKE(a, bool, panels);
+    space->exact_state = TAKE(a, real, rows * (2 + columns));
 }
 
 // Takes the scratch for the products that the plan has chosen.

@@ -29,10 +29,16 @@ typedef struct {
     real *steps;
     real unit;      // keys and values: a factor of every step
     real *means;    // keys and values: what was taken from each feature before rounding
-    real *lengths;  // queries: each row's squared Euclidean length
+    real *lengths;  // queries and values: each one's squared Euclidean length
     real *starts;   // [run][line]: takes out what unsigned keys, or crossing, add to a sum
     real key_length, key_step;  // keys: the squares of a typical one's length and step
-    real *scratch;              // for packing: see packing_scratch
+    // Keys, before packing: those whose scores will be replaced, and so are not typical.
+    const int *sinks;
+    int sink_count;
+    // Values, for rounding_error.h: a typical one's squared length, the variance that rounding adds
+    // to it, and the sum of all their squares once they are centred.
+    real value_length, value_variance, spread;
+    real *scratch;  // for packing: see packing_scratch
 } operand;
 
 // Integer products pad features with zeros to whole vectors, and to whole groups of this many.
@@ -51,7 +57,8 @@ typedef struct {
     int rows;
     _Alignas(VECTOR_BYTES) real steps[PANEL_ROWS];
     real offsets[PANEL_ROWS];
-    real tops[PANEL_ROWS];  // the largest of `raw`, and at least -REAL_MAX
+    real variances[PANEL_ROWS];  // what rounding adds to a score
+    real tops[PANEL_ROWS];       // the largest of `raw`, and at least -REAL_MAX
 
     // The results of weighing, on a scale where the top score weighs 1.
     real *weights;  // [word][PANEL_ROWS]
@@ -67,6 +74,7 @@ typedef bool packer(operand *to, packed from, int count, int features);
 struct fa_products {
     int numbers;                                     // in a word
     real most_error;                                 // of a score, for integers
+    real most_row_error;                             // of a row's result, over its length
     int fewest_rows, fewest_keys;                    // that pay for rounding, likewise
     packer *pack_queries, *pack_keys, *pack_values;  // NULL for `real`, which needs no packing
     // `depth` counts numbers. c[key][row] from keys in a, and a panel in b.

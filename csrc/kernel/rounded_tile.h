@@ -10,7 +10,8 @@
 #define FASTATTN_KERNEL_ROUNDED_TILE_H
 
 #include "../tuning/masks.h"
-#include "exact_tile.h"
+#include "outliers.h"
+#include "rounding_error.h"
 
 typedef bits row_mask[SCORE_VECTORS];
 
@@ -87,17 +88,18 @@ INLINE bool panel_rounds(const workspace *w, const fa_band *band) {
 static void forget_blocks(product_space *space) {
     for (int block = 0; block < TILE_BLOCKS; block++) {
         space->values[block].stage = UNPACKED;
+        space->values[block].sink_count = 0;
         for (int width = 0; width < space->widths; width++)
             space->keys[width][block].stage = UNPACKED;
     }
 }
 
-// The rows whose scores rounding is expected to move by no more than `most`. A rounded number is
-// off by 1 / sqrt(12) of its step, as a root mean square. No row passes that is not finite.
-INLINE bits rows_within(real most, const operand *q, const operand *k, int lane) {
+// The variance that rounding adds to a vector of rows' scores. A rounded number is off by
+// 1 / sqrt(12) of its step, as a root mean square. It is not finite for a row that is not.
+INLINE vec score_variances(const operand *q, const operand *k, int lane) {
     vec step = load(q->steps + lane);
     vec from_keys = load(q->lengths + lane) * splat(k->key_step);
-    return (bits)(fmadd(step * step, splat(k->key_length), from_keys) <= splat(12 * most * most));
+    return fmadd(step * step, splat(k->key_length), from_keys) * splat(1.0f / 12);
 }
 
 // Gives the chosen rows their raw scores from these products. `p` is for all rows. Other rows keep
@@ -120,55 +122,34 @@ static void multiply_for(workspace *w, const fa_products *products, product *p,
     }
 }
 
-INLINE void find_offsets_as(int vectors, real *offsets, const real *queries, const real *means,
-                            int features) {
-    vec sums[CHAINS][SCORE_VECTORS];
-    UNROLLED(i, CHAINS)
-        UNROLLED(v, vectors) sums[i][v] = splat(0);
-    const real *end = means + features;
-    for (; means + CHAINS <= end; means += CHAINS, queries += CHAINS * PANEL_ROWS)
-        UNROLLED(i, CHAINS)
-            UNROLLED(v, vectors)
-                sums[i][v] = accumulate(load(queries + i * PANEL_ROWS + v * LANES), splat(means[i]),
-                                        sums[i][v]);
-    for (; means < end; means++, queries += PANEL_ROWS)
-        UNROLLED(v, vectors)
-            sums[0][v] = fmadd(load(queries + v * LANES), splat(*means), sums[0][v]);
-    UNROLLED(v, vectors)
-        store(offsets + v * LANES, (sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v]));
-}
-
-// The rows' scores of the block's mean key.
-OUTLINE void find_offsets(block_scores *b, const real *queries, const real *means, int features) {
-    if (padded(b->rows) == PANEL_ROWS) {
-        find_offsets_as(SCORE_VECTORS, b->offsets, queries, means, features);
-        return;
-    }
-    for (int lane = 0; lane < b->rows; lane += LANES)
-        find_offsets_as(1, b->offsets + lane, queries + lane, means, features);
-}
-
-// Fills in raw scores, steps and offsets.
+// Fills in raw scores, steps, offsets and variances.
 static void score_block(workspace *w, int panel, const tile *t, const tokens *o, block_scores *b) {
     product_space *space = &w->products;
     int features = (int)w->problem->features;
     int vectors = padded(t->row_count) / LANES;
     packed queries = by_rows(panel_queries(w, panel), PANEL_ROWS);
     packed keys = from_key(o->keys, t->first_key - o->first);
+    const lazy_operand *values = &space->values[block_number(t->first_key)];
     row_mask exact;  // the rows that no integers have served
     for (int v = 0; v < vectors; v++) exact[v] = ~(bits){0};
+    for (int v = 0; v < vectors; v++) store(b->variances + v * LANES, splat(0));
+    real most = space->integers[0]->most_error;
     bool any_served = false;
     for (int width = 0; width < space->widths; width++) {
         const fa_products *products = space->integers[width];
-        const operand *k = packed_once(&space->keys[width][block_number(t->first_key)],
-                                       products->pack_keys, keys, BLOCK_KEYS, features);
+        lazy_operand *lazy = &space->keys[width][block_number(t->first_key)];
+        lazy->packed.sinks = values->sinks;
+        lazy->packed.sink_count = values->sink_count;
+        const operand *k = packed_once(lazy, products->pack_keys, keys, BLOCK_KEYS, features);
         if (!k) break;
         const operand *q = packed_once(&space->queries[width][panel], products->pack_queries,
                                        queries, t->row_count, features);
         row_mask chosen;
         bits any_chosen = {0}, any_left = {0};
         for (int v = 0, lane = 0; v < vectors; v++, lane += LANES) {
-            chosen[v] = exact[v] & rows_within(space->integers[0]->most_error, q, k, lane);
+            vec variance = score_variances(q, k, lane);
+            chosen[v] = exact[v] & (bits)(variance <= splat(most * most));
+            store(b->variances + lane, blend(chosen[v], variance, load(b->variances + lane)));
             vec step = load(q->steps + lane) * splat(k->unit);
             store(b->steps + lane,
                   any_served ? blend(chosen[v], step, load(b->steps + lane)) : step);
@@ -185,7 +166,7 @@ static void score_block(workspace *w, int panel, const tile *t, const tokens *o,
         p.scaling.row_starts = k->starts;
         p.scaling.steps = k->steps;
         multiply_for(w, products, &p, chosen, any_served);
-        if (!any_served) find_offsets(b, queries.data, k->means, features);
+        if (!any_served) score_key(b->offsets, b->rows, queries.data, k->means, features);
         any_served = true;
         if (!any_lane(any_left)) return;
     }
@@ -279,6 +260,8 @@ static void absorb_weights(workspace *w, state s, int panel, const block_scores 
         store(factors + lane, load(b->weight_steps + lane) * weighs[1] * splat(values->unit));
         store(s.max + lane, max);
         store(s.sum + lane, fmadd(load(s.sum + lane), weighs[0], total));
+        add_variances(&w->products, panel * PANEL_ROWS + lane, max,
+                      variance_of_block(b, lane, values) * weighs[1] * weighs[1]);
         any_raised |= raised;
     }
     if (any_lane(any_raised) || !w->started[panel]) rescale_results(w, s, panel, b->rows, decay);
@@ -301,6 +284,22 @@ static void absorb_weights(workspace *w, state s, int panel, const block_scores 
     w->products.integers[0]->multiply_values(&p, &w->wishes);
 }
 
+// Measures and rounds a block's values, if no panel has yet.
+static const lazy_operand *values_of_block(workspace *w, const tile *t, const tokens *o) {
+    lazy_operand *lazy = &w->products.values[block_number(t->first_key)];
+    if (lazy->stage != UNPACKED) return lazy;
+    int features = (int)w->problem->value_features;
+    packed values = from_key(o->values, t->first_key - o->first);
+    real *lengths = lazy->packed.lengths;
+    measure_values(lengths, values, features);
+    // Dropout comes between the sum of the weights and their rounding, which are one pass.
+    if (w->problem->dropout || has_outlier(lengths) || !find_sinks(lazy, values, features))
+        lazy->stage = REFUSED;
+    packed_once(lazy, w->products.integers[0]->pack_values, values, BLOCK_KEYS, features);
+    if (lazy->stage == REFUSED) lazy->sink_count = 0;
+    return lazy;
+}
+
 static void absorb_block(workspace *w, state s, int panel, const tile *t, const tokens *o) {
     const fa_problem *p = w->problem;
     const fa_products *products = w->products.integers[0];
@@ -308,22 +307,20 @@ static void absorb_block(workspace *w, state s, int panel, const tile *t, const 
     b.raw = t->scores;
     b.rows = t->row_count;
     b.weights = w->products.weights;
+    const lazy_operand *values = values_of_block(w, t, o);
     score_block(w, panel, t, o, &b);
-
-    // Dropout comes between the sum of the weights and their rounding, which are one pass.
-    const operand *values = NULL;
-    if (!p->dropout)
-        values = packed_once(&w->products.values[block_number(t->first_key)], products->pack_values,
-                             from_key(o->values, t->first_key - o->first), BLOCK_KEYS,
-                             p->value_features);
-    if (!values || t->biased || has_score_options(p)) finish_scores(t, &b);
-    if (!values) {
+    if (values->sink_count)
+        score_sinks(w, panel, from_key(o->keys, t->first_key - o->first), &b, values);
+    if (values->stage == REFUSED || t->biased || has_score_options(p)) finish_scores(t, &b);
+    if (values->stage == REFUSED) {
         absorb_scores(w, s, panel, t, o);
+        add_score_variances(w, s, panel, &b, values->packed.lengths);
         return;
     }
+    if (values->sink_count) absorb_sinks(w, s, panel, t, &b, values);
     find_top_scores(&b);
     products->weigh(&b);
-    absorb_weights(w, s, panel, &b, values);
+    absorb_weights(w, s, panel, &b, &values->packed);
 }
 
 // The keys first..end of an open tile.

@@ -54,6 +54,13 @@ typedef struct {
     wish_list wishes;
 } workspace;
 
+static void clear_state(const workspace *w, state s) {
+    for (int r = 0; r < w->row_count; r += LANES) {
+        store(s.max + r, splat(-REAL_MAX));
+        store(s.sum + r, splat(0));
+    }
+}
+
 INLINE tile tile_of(const workspace *w, int first_row, int rows, const fa_band *band) {
     return (tile){.sequence = &w->now->sequence,
                   .rows = w->rows + first_row,

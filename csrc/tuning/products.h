@@ -21,6 +21,8 @@ enum {
     SORTING_KEYS = 640,
     // Features whose 8-bit products share two 16-bit sums. More would need coarser steps.
     SHORT_RUN_FEATURES = 64,
+    // More sinks than this in a block cost as much as multiplying all its values exactly.
+    MOST_SINKS = 16,
 };
 
 // The most that rounding may be expected to move a row's scores on a block, as a root mean square.
@@ -29,14 +31,29 @@ enum {
 #define MOST_INT8_SCORE_ERROR 3.9e-2f
 #define MOST_INT16_SCORE_ERROR 1.7e-3f
 
+// A key whose squared length, or step, passes this many times its block's mean is likely to have
+// most of the weight. The excess counts several times, since all rows then share that key's error.
+#define OUTLYING_KEY_SQUARE 2.5f
+#define OUTLYING_KEY_MARGIN 4.0f
+
+// The ceilings. A row whose estimated error, over its length, is larger is computed again.
+#define MOST_INT8_ROW_ERROR 4e-2f
+#define MOST_INT16_ROW_ERROR 2e-3f
+
+// How much of the scores' variance counts in that estimate. It is an upper bound, and dividing by
+// the sum of the weights cancels a part of it; more would have rows of real models computed twice.
+#define SCORE_ERROR_SHARE 0.35f
+// The same in a block whose values stay exact. There one long value may carry all of the error.
+#define OUTLIER_SCORE_ERROR_SHARE 2.0f
+
 // A block's values share their steps, so one that is this many times as long as most of the others
 // would take their bits. Such a block is multiplied exactly.
 #define OUTLYING_VALUE 8.0f
 
 // An attention sink has most of the weight and next to no value, so the result is made of what
-// rounding would lose. A value that is this many times shorter than its block's spread is taken for
-// one, and the block is multiplied exactly.
-#define DRAINED_VALUE 3.0f
+// rounding would lose. A value that is this many times shorter than its block's root mean square is
+// taken for one, and its key is multiplied exactly. That spares the rows a second pass.
+#define DRAINED_VALUE 2.5f
 
 // Up to here, float32's rounding of a block's top score moves its weights by under 2e-5.
 #define LARGEST_ROUGH_SCORE 200.0f

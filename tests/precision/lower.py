@@ -16,8 +16,11 @@ def long_inputs(dtype=F32, *, batch=(2,), H=2, Hkv=1, L=100, S=330, D=40, Dv=Non
 
 
 def integer_targets(precision):
-    """Select in turn each kernel set that has integers for this precision."""
-    return (name for name in each_target() if _core.integer_bits(precision))
+    """Select in turn each kernel set that has integers for this precision. Skip if none has."""
+    names = [name for name in each_target() if _core.integer_bits(precision)]
+    if not names:
+        pytest.skip(f'"{precision}" is exact on this CPU')
+    return (name for name in each_target() if name in names)
 
 
 def rms(x):

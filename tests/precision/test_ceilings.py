@@ -68,12 +68,60 @@ def test_a_large_value_that_has_little_weight(precision):
     check(q, k, v, precision, rounds=False)
 
 
-@pytest.mark.parametrize("key", [0, 959])
-def test_a_sink_that_has_most_weight_and_no_value(precision, key):
-    q, k, v = long_inputs(D=64, S=960)
+def add_sinks(q, k, v, keys, score=9, shrink=0.01):
+    """Give these keys a high score in every row, and short values."""
     q[..., 0], k[..., 0] = 4, 0
-    k[..., key, 0], v[..., key, :] = 18, v[..., key, :] / 100
-    check(q, k, v, precision)
+    k[..., keys, 0] = score * q.shape[-1] ** 0.5 / 4
+    v[..., keys, :] *= shrink
+
+
+@pytest.mark.parametrize("keys", [0, 1, 63, 100, 255, [5, 6, 130], range(70, 90)], ids=str)
+@pytest.mark.parametrize("shrink", [0.01, 0.2, 0.45])
+def test_sinks_that_have_most_weight_and_little_value(precision, keys, shrink):
+    q, k, v = long_inputs(batch=(), D=64, S=256)
+    add_sinks(q, k, v, keys, shrink=shrink)
+    check(q, k, v, precision, rounds=shrink == 0.01 and np.size(keys) == 1)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_sink_with_each_option(precision, name):
+    q, k, v = long_inputs(D=64, S=450)
+    add_sinks(q, k, v, 201)
+    check(q, k, v, precision, rounds=False, **options_for([name], q, k))
+
+
+@pytest.mark.parametrize("D", [16, 64])
+def test_a_large_feature_in_keys_and_a_larger_one_in_values(precision, D):
+    """Most rows take one of a few values, and now and then those are all small."""
+    for seed in range(60):
+        q, k, v = (normal(1, n, D, seed=3 * seed + i) for i, n in enumerate([96, 256, 256]))
+        k[..., 5] *= 10
+        v[..., 5] *= 100
+        check(q, k, v, precision, rounds=False)
+
+
+@pytest.mark.parametrize("gap", [0.01, 0.1, 0.5])
+def test_values_that_nearly_cancel(precision, gap):
+    q, k, v = long_inputs(D=64)
+    k[..., 1::2, :] = k[..., ::2, :] + gap * k[..., 1::2, :]
+    v[..., 1::2, :] = -v[..., ::2, :]
+    check(q, k, v, precision, rounds=False)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_sinks_and_outliers_anywhere(precision, seed):
+    rng = np.random.default_rng(seed)
+    S, D = rng.choice([200, 330, 700, 4000], p=[0.3, 0.3, 0.3, 0.1]), rng.choice([16, 40, 64, 128])
+    q, k, v = (rng.standard_normal((1, n, D), np.float32) for n in (96, S, S))
+    if rng.random() < 0.6:
+        keys = rng.choice(S, rng.choice([1, 2, 8]))
+        add_sinks(q, k, v, keys, rng.uniform(5, 12), 10 ** rng.uniform(-2.5, 0))
+    for x in q, k, v:
+        if rng.random() < 0.4:
+            x[..., rng.integers(D)] *= rng.choice([3, 10, 100])
+        if rng.random() < 0.4:
+            x[:, rng.choice(x.shape[1], rng.choice([1, 3, 10]))] *= rng.choice([0.1, 3, 7, 30])
+    check(q, k, v, precision, rounds=False, causal=rng.random() < 0.3)
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e-15, 1e-6, 1e6, 1e15, 1e30])

@@ -76,6 +76,24 @@ def test_no_bit_depends_on_another_query(precision, name, S, D):
 
 
 @every_precision
+@pytest.mark.parametrize("S", [330, 5000])
+def test_a_row_that_is_computed_again_changes_no_other(precision, S):
+    q, k, v = long_inputs(batch=(), S=S, D=32)
+    # Neighbouring keys differ only in feature 0, so their values cancel in rows that ignore it.
+    k[:, 1::2, 1:], v[:, 1::2] = k[:, ::2, 1:], -v[:, ::2]
+    cancels = np.random.default_rng(0).random(q.shape[:-1]) < 0.1
+    q[..., 0] = 8
+    mixed = q.copy()
+    mixed[cancels, 0] = 0.02
+    for _ in integer_targets(precision):
+        exact, got = (run(mixed, k, v, p, threads=1) for p in ("highest", precision))
+        assert rms((got[0] - exact[0])[cancels]) < 1e-3 * rms(exact[0][cancels])
+        assert (got[0] != exact[0])[~cancels].any(axis=-1).mean() > 0.5
+        assert_same([x[~cancels] for x in got], [x[~cancels] for x in run(q, k, v, precision)])
+        assert_same(run(mixed, k, v, precision, threads=7), got)
+
+
+@every_precision
 @pytest.mark.parametrize(("L", "S"), [(700, 700), (50, 5000), (100, 4500)])
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (333, 0)}], ids=str)
 def test_no_bit_depends_on_threads_or_on_other_entries(precision, L, S, options):
