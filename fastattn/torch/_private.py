@@ -232,7 +232,7 @@ def may_break_graph() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     tracer = InstructionTranslator.current_tx()
-    return not (tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
+    return not (tracer.one_graph or tracer.error_on_graph_break)
 
 
 def call_with_side_effects(function: Callable[[], Tensor]) -> Tensor:

@@ -2,15 +2,12 @@
 
 import functools
 
-import pytest
 import torch
-from torch.nn.attention import flex_attention as theirs
 from torch.nn.attention.flex_attention import and_masks, create_mask
 from torch.testing import assert_close
 
 B, H, L, S = 2, 4, 70, 90
 IDS = torch.randint(3, (B, S), generator=torch.Generator().manual_seed(0)).sort().values
-needs_aux = pytest.mark.skipif(not hasattr(theirs, "AuxRequest"), reason="an older PyTorch")
 
 
 def causal(b, h, i, j):

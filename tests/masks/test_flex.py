@@ -17,7 +17,6 @@ from flex_support import (  # noqa: E402
     causal,
     definition,
     inputs,
-    needs_aux,
     pairs,
 )
 from torch.nn.attention import flex_attention as theirs  # noqa: E402
@@ -166,7 +165,6 @@ def test_nothing_of_every_pair_is_made_or_saved(monkeypatch):
     assert 0 < sum(saved.values()) <= 1 << 16
 
 
-@needs_aux
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("score_mod", [None, lambda score, b, h, i, j: score - (i - j) / 9])
 def test_results_are_those_of_pytorch(score_mod, monkeypatch):
@@ -181,7 +179,6 @@ def test_results_are_those_of_pytorch(score_mod, monkeypatch):
         assert_close(got, want, check_stride=not request)
 
 
-@needs_aux
 def test_lse_has_a_gradient_and_the_largest_scores_are_served(pieces):
     q, k, v = inputs()
     request = theirs.AuxRequest(lse=True, max_scores=True)

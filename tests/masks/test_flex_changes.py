@@ -144,8 +144,9 @@ def test_the_backward_pass_sees_what_the_score_mod_read(place):
     write(7.0)
     seen = []
     leaves[0].register_hook(lambda _: seen.append(float(read())))
+    torch.autograd.grad(got.sum(), leaves, retain_graph=True)  # a pass may be repeated
     assert_agree(got, want, leaves)
-    assert seen == [7, 7]
+    assert seen == [7, 7, 7]
 
 
 @pytest.mark.parametrize("result", [0, 1])

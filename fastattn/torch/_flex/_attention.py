@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import flex_attention as theirs
-from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from ..._mask import Mask
 from .._arguments import convert, flag
@@ -34,7 +33,7 @@ def flex_attention(
     return_lse: bool = False,
     kernel_options: Mapping[str, Any] | None = None,
     *,
-    return_aux: Any = None,
+    return_aux: AuxRequest | None = None,
 ) -> Any:
     """Compute `torch.nn.attention.flex_attention.flex_attention` on the CPU, with autograd.
 
@@ -90,7 +89,7 @@ def flex_attention(
     options = convert({"scale": scale})
     out, lse, largest = run(query, key, value, score_mod, block_mask, options, with_lse, with_max)
     if return_aux is not None:
-        return out, theirs.AuxOutput(lse if with_lse else None, largest)
+        return out, AuxOutput(lse if with_lse else None, largest)
     return (out, lse) if with_lse else out
 
 
@@ -159,10 +158,10 @@ def _check_inputs(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -
         raise ValueError(f"query, key and value have shapes {shapes}, but {rule}")
 
 
-def _check_requests(return_lse: bool, return_aux: Any) -> tuple[bool, bool]:
+def _check_requests(return_lse: bool, return_aux: object) -> tuple[bool, bool]:
     if return_aux is None:
         return flag("return_lse", return_lse), False
-    if type(return_aux).__name__ != "AuxRequest":  # which older versions of PyTorch lack
+    if not isinstance(return_aux, AuxRequest):
         raise TypeError(f"return_aux must be an AuxRequest, not {type(return_aux).__name__}")
     if return_lse:
         raise ValueError("pass return_lse or return_aux, not both")

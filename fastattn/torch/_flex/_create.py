@@ -66,7 +66,7 @@ def create_block_mask(
         raise TypeError(f"mask_mod must be a function, not {type(mask_mod).__name__}")
     if _compile:
         warnings.warn("_compile is deprecated, and not needed", DeprecationWarning, stacklevel=2)
-    # Older versions of PyTorch lack these.
+    # Passed on only if they are set, since not every supported PyTorch has them.
     later: dict[str, Any] = {}
     if not flag("separate_full_blocks", separate_full_blocks):
         later["separate_full_blocks"] = False
