@@ -1,7 +1,5 @@
 """Measure fastattn's speed, memory and error. docs/benchmarks.md describes the method."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import os

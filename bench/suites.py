@@ -1,7 +1,5 @@
 """Finds the rows that a command asks for, runs them, and records the machine and every figure."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.metadata
 import json

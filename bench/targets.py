@@ -1,7 +1,5 @@
 """The speed, memory and error that fastattn aims for, with one thread and with all."""
 
-from __future__ import annotations
-
 import fastattn
 
 from .lib.problems import DECODE, HALVES, OVERHEAD

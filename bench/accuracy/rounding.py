@@ -4,8 +4,6 @@ Both get the same rounded inputs. The exact values are the textbook formula's, i
 float64 inputs, in long double.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import NamedTuple
 

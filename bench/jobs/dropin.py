@@ -1,7 +1,5 @@
 """The PyTorch drop-in where its own overhead could show: small calls, graphs and vmap."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """Our `dot_product_attention` against `jax.nn`'s, under jit and under grad."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

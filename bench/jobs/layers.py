@@ -1,7 +1,5 @@
 """The layers and additive attention against PyTorch, in time and peak memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

@@ -1,7 +1,5 @@
 """The time, the peak memory and the result of a whole job, with us and without."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Callable, Mapping

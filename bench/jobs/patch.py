@@ -1,7 +1,5 @@
 """Whole PyTorch jobs with and without `patch()`, on models with random weights."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -1,7 +1,5 @@
 """The lower precisions against our exact kernels, the baselines and the integer peak."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The q, k and v that pretrained models compute for a page of text, against random numbers."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from typing import Any

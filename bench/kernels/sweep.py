@@ -1,7 +1,5 @@
 """Sweep lengths, head sizes, head counts, layouts and types, and list the losses and cliffs."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import statistics

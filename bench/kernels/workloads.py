@@ -1,7 +1,5 @@
 """The workloads in each type and layout, their backward pass, and shapes that fill no tile."""
 
-from __future__ import annotations
-
 import statistics
 from functools import partial
 

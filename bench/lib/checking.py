@@ -1,7 +1,5 @@
 """No time is reported for a wrong result."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The usual row: our call takes turns with a plain one of ours, the baselines and the roofline."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 

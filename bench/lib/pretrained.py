@@ -1,7 +1,5 @@
 """Pretrained Transformers models, which are downloaded from Hugging Face, and their inputs."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The workloads: their shapes, their arrays, the work in them and their right results."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Measurements that concern a whole process: its peak memory, and the CPUs that it may use."""
 
-from __future__ import annotations
-
 import ctypes
 import gc
 import multiprocessing

@@ -1,7 +1,5 @@
 """The least time in which this machine could do a workload, measured by roofline.c."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

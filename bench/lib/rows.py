@@ -1,7 +1,5 @@
 """The parts of a suite: groups of rows, the settings that a row gets, and its results."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

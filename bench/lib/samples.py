@@ -1,7 +1,5 @@
 """A text, a picture and a sound for models to run on, none of which needs a download."""
 
-from __future__ import annotations
-
 from pydoc_data.topics import topics
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Figures as text, in Markdown tables."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

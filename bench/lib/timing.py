@@ -1,7 +1,5 @@
 """A timer for machines whose speed drifts: the contenders take turns, in one process."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """KVCache: each type against float32 and the baselines, shared prompts, appends and reorders."""
 
-from __future__ import annotations
-
 import copy
 from functools import partial
 from types import ModuleType

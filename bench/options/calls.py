@@ -1,7 +1,5 @@
 """What each option of `attention` costs, against our plain call and the baselines' best form."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Calls that are awkward to plan, each against its plain form and against PyTorch."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import statistics

@@ -1,7 +1,5 @@
 """Decoding on awkward arrays and on callers' pages, and with several rows for each KV head."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from types import ModuleType

@@ -1,7 +1,5 @@
 """Our `flex_attention`, against PyTorch's compiled one and against our plain calls."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

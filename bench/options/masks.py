@@ -1,7 +1,5 @@
 """Structured masks and biases, against plain calls and at ten times the length."""
 
-from __future__ import annotations
-
 import dataclasses
 import timeit
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Peak memory beyond the inputs and the result, against sequence length."""
 
-from __future__ import annotations
-
 import os
 from functools import partial
 

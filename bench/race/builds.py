@@ -1,7 +1,5 @@
 """The same calls, on the same arrays, in this build and in another checkout's."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import statistics

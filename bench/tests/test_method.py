@@ -18,8 +18,7 @@ from ..lib.compare import judged
 from ..lib.problems import Form, Shape, Work
 from ..lib.rows import Group, Result, Settings, Skipped
 from ..targets import goal
-from ..threads.scaling import thread_counts
-from ..threads.tasks import finish_time
+from ..threads.scaling import finish_time, thread_counts
 
 
 @pytest.mark.parametrize("error", [0.01, np.nan])

@@ -1,3 +1,3 @@
 """How speed grows with threads and ranks, and what a crowded machine costs."""
 
-MODULES = ("scaling", "crowding", "tasks", "ring")
+MODULES = ("scaling", "crowding", "ring")

@@ -1,7 +1,5 @@
 """Calls whose threads do not have the cores to themselves."""
 
-from __future__ import annotations
-
 import functools
 import statistics
 import time

@@ -1,7 +1,5 @@
 """Two one-thread ranks of `ring_attention`, on the loopback interface, beside one call."""
 
-from __future__ import annotations
-
 import functools
 import multiprocessing
 import os

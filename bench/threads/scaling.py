@@ -1,14 +1,19 @@
-"""How speed grows with threads: one call on 1, 2, 4 and more, in turns with PyTorch's."""
+"""How speed grows with threads: timed up to this machine's count, and simulated beyond it."""
 
-from __future__ import annotations
-
+import functools
+import heapq
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
+
+import numpy as np
+
+from fastattn import _core
 
 from ..lib.baselines import builders
 from ..lib.checking import Checker, Wrong, same_bits
 from ..lib.compare import judged
-from ..lib.problems import WORKLOADS, Shape
+from ..lib.problems import DECODE, LONG, SHORT, WORKLOADS, Shape
 from ..lib.roofline import roofline
 from ..lib.rows import Group, Result, Settings
 from ..lib.timing import Call
@@ -66,6 +71,35 @@ def _row(shape: Shape, backward: bool, settings: Settings) -> list[Result]:
     return [result(n) for n in counts]
 
 
+PLANNED = LONG | SHORT | DECODE
+PLANNED["one-head"] = Shape(1, 1, 1, 16384, 16384, 64, causal=True)
+PLANNED["dec-one-kv-head"] = Shape(1, 8, 1, 1, 131072, 128)
+PLANS = [*PLANNED, *(f"{name}-backward" for name, shape in PLANNED.items() if shape.L > 1)]
+THREADS = (16, 64, 256)
+
+
+def finish_time(costs: Iterable[float], threads: int) -> float:
+    """Hand each task, in order, to the first thread that is free."""
+    free_at = [0.0] * threads
+    for cost in costs:
+        heapq.heapreplace(free_at, free_at[0] + cost)
+    return max(free_at)
+
+
+def _simulated(name: str, _: Settings) -> list[Result]:
+    B, H, Hkv, L, S, D, causal = PLANNED[name.removesuffix("-backward")]
+    q, kv = np.zeros((B, H, L, D), np.float32), np.zeros((B, Hkv, S, D), np.float32)
+    results = []
+    for threads in THREADS:
+        options = {"causal": causal, "threads": threads}
+        _, tasks = _core.plan(q, kv, kv, options, name.endswith("-backward"))
+        costs = [task["cost"] for task in tasks]
+        figures = {"count: tasks": len(costs), "share: largest task": max(costs) / sum(costs)}
+        figures["efficiency"] = sum(costs) / threads / finish_time(costs, threads)
+        results.append(Result(figures, part=f"on {threads}"))
+    return results
+
+
 GROUPS = {
     "scaling": Group(
         "The gain over one thread, and its share of the thread count. The bits must not change.",
@@ -74,5 +108,9 @@ GROUPS = {
         quick="bert gpt2 dec-gqa dec-small gpt2-backward",
         seconds=4,
         baselines=["torch"],
-    )
+    ),
+    "tasks": Group(
+        "Simulated, not timed: how busy the planner's tasks would keep that many threads.",
+        {name: functools.partial(_simulated, name) for name in PLANS},
+    ),
 }

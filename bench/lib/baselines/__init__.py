@@ -4,8 +4,6 @@ Each has a module here whose ``forms(problem, threads)`` returns a builder, by n
 in which it can compute the problem. A builder does the set-up, which is not timed.
 """
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """PyTorch's FlexAttention, which compiles a kernel for each problem's options."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

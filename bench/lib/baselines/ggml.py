@@ -1,7 +1,5 @@
 """llama.cpp's attention, ggml_flash_attn_ext, called through its shared libraries."""
 
-from __future__ import annotations
-
 import ctypes
 import weakref
 from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p

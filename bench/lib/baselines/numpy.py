@@ -1,7 +1,5 @@
 """Attention as two matrix products and a softmax."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ..problems import Array, Form, Problem

@@ -1,7 +1,5 @@
 """OpenVINO's attention operator, with its precision pinned: by default it may pick bfloat16."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

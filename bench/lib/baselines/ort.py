@@ -1,7 +1,5 @@
 """ONNX Runtime's three attention operators, each on bound buffers in the layout it wants."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

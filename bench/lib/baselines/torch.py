@@ -1,7 +1,5 @@
 """PyTorch, on the very arrays that we get."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np
