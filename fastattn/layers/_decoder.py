@@ -216,10 +216,11 @@ class DecoderLayer:
         options = given_options(locals()) | {"causal": causal}
         if not isinstance(state, DecoderState):
             raise TypeError(f"state must be the result of start, not {type(state).__name__}")
-        cache, memory = opened_by(self._owner, state)
+        cache = opened_by(self._owner, state)
         block = self._block
         x = sequences("x", x, block.width, block.dtype)
         with undone_on_error(cache):
+            memory = state._memory  # here, where no other thread can reorder the state
             update, _ = self._own.extend(block.enter(0, x), cache, options, False)
             shape = (len(memory.k), *x.shape[-2:])
             result, _ = self._finish(

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .. import KVCache, _core
+from .._cache import undone_on_error
 from ._inputs import Floats
 
 
@@ -44,16 +45,15 @@ class DecoderState:
         indices : array_like of int
             They may repeat, and their count is the new batch size.
         """
-        # On a copy, so that a failure further down leaves the state as it was.
-        cache, memory = copy.copy(self._cache), self._memory
-        cache.reorder(indices)
-        order = _core.integers("indices", indices)
-        sources = self._sources[order]
-        # Beams mostly change places with beams of the same input, and then no memory moves.
-        if not np.array_equal(sources, self._sources):
-            k, v = (x.swapaxes(1, 2)[order].swapaxes(1, 2) for x in (memory.k, memory.v))
-            memory = Memory(k, v, None if memory.keep is None else memory.keep[order])
-        vars(self).update(_cache=cache, _memory=memory, _sources=sources)
+        with undone_on_error(self._cache):
+            self._cache.reorder(indices)
+            order = _core.integers("indices", indices)
+            memory, sources = self._memory, self._sources[order]
+            # Beams mostly change places with beams of the same input, and then no memory moves.
+            if not np.array_equal(sources, self._sources):
+                k, v = (x.swapaxes(1, 2)[order].swapaxes(1, 2) for x in (memory.k, memory.v))
+                memory = Memory(k, v, None if memory.keep is None else memory.keep[order])
+            vars(self).update(_memory=memory, _sources=sources)
 
     def truncate(self, lengths: ArrayLike) -> None:
         """Forget the latest tokens, such as a rejected draft.
@@ -77,12 +77,12 @@ class DecoderState:
         self._owner = self._owner._replace(token=None)
 
 
-def opened_by(owner: Owner, state: DecoderState) -> tuple[KVCache, Memory]:
-    """Return the contents of a state, to the layer that started it."""
+def opened_by(owner: Owner, state: DecoderState) -> KVCache:
+    """Return the cache of a state, to the layer that started it."""
     if state._owner not in (owner, Owner(None, owner.fingerprint)):
         raise ValueError("state was started by another layer; each layer needs its own")
     state._owner = owner
-    return state._cache, state._memory
+    return state._cache
 
 
 def _by_head(memory: Memory) -> Memory:
