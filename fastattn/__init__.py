@@ -1,7 +1,5 @@
 """Exact softmax attention for CPUs, in linear memory."""
 
-__version__ = "0.2.0"
-
 try:
     from ._core import attention as _built  # noqa: F401
 except ModuleNotFoundError as _error:
@@ -22,6 +20,7 @@ from ._merge import merge_states
 from ._paged import attention_paged
 from ._settings import get_num_threads, set_num_threads, show_config
 from ._varlen import attention_varlen
+from ._version import __version__
 from ._vjp import attention_vjp
 from ._weights import attention_weights
 

@@ -9,14 +9,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from . import _core
-
-if TYPE_CHECKING:
-    from ._cache import _Contents
 
 FORMAT = 2
 
@@ -95,8 +92,8 @@ def _load_pages(saved: dict[str, Any], make: _Make) -> _core.Contents:
     return _core.assemble(like, saved["appended"], tuple(sequences))
 
 
-def _load_arrays(saved: _Contents, make: _Make) -> _core.Contents:
-    """Read format 1."""
+def _load_arrays(saved: Any, make: _Make) -> _core.Contents:
+    """Read format 1, which is a `_cache._Contents`."""
     batch, kv_heads, _, head_dim = saved.keys.shape
     empty = make(batch, kv_heads, head_dim, saved.values.shape[3], saved.keys.dtype, None)
     filled = empty.append(saved.keys, saved.values, saved.lengths, "HLD")

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 import numpy as np
 
-from . import _core, _threadpoolctl
+from . import _core
+from ._version import __version__
+
+with contextlib.suppress(ImportError):  # threadpoolctl is optional
+    from . import _threadpoolctl  # noqa: F401
 
 
 def set_num_threads(n: int) -> None:
@@ -59,8 +64,6 @@ def show_config() -> None:
     precision: ...
     threads: ...
     """
-    from . import __version__
-
     print(f"fastattn {__version__}, NumPy {np.__version__}")
     print(f"kernels: {_core.selected()} (this CPU can run {', '.join(_core.targets())})")
     print(f"precision: {', '.join(map(_arithmetic, ('high', 'low')))}")
@@ -71,8 +74,6 @@ def _arithmetic(precision: str) -> str:
     bits = _core.integer_bits(precision)
     return f'"{precision}" ' + (f"in {bits}-bit integers" if bits else "exact")
 
-
-_threadpoolctl.register_when_imported()
 
 if _wanted := os.environ.get("FASTATTN_ISA"):
     try:

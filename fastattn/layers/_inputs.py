@@ -10,17 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import attention
 from .._arrays import as_integer
+from .._options import OPTIONS
 
 Floats = NDArray[np.floating[Any]]
-
-_OPTIONS = frozenset(attention.__kwdefaults__ or ())
 
 
 def given_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Pick the attention options that are set from a method's ``locals()``."""
-    options = {name: x for name, x in arguments.items() if name in _OPTIONS and x is not None}
+    options = {name: x for name, x in arguments.items() if name in OPTIONS and x is not None}
     return options | {"precision": arguments["precision"]}  # None is an error there.
 
 

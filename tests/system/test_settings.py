@@ -1,7 +1,9 @@
 """Importing, the environment variables, and what the package says about itself."""
 
 import ctypes
+import graphlib
 import os
+import re
 import shutil
 import sys
 import types
@@ -30,16 +32,41 @@ def test_the_public_names():
     assert {"reference"} <= modules <= {"reference", *optional}
 
 
-def test_import_loads_only_numpy():
-    code = """
+@pytest.mark.parametrize(
+    "threadpoolctl",
+    ["import threadpoolctl", "sys.modules['threadpoolctl'] = None"],
+    ids=["with threadpoolctl", "without"],
+)
+def test_import_loads_only_numpy(threadpoolctl):
+    if threadpoolctl.startswith("import"):
+        pytest.importorskip("threadpoolctl")
+    code = f"""
 import sys, numpy
+{threadpoolctl}
 before = set(sys.modules)
 import fastattn
 fastattn.attention(*[numpy.ones((2, 2), "f2")] * 3, bias=[0.0, 1.0])
-print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
+print(*{{name.partition(".")[0] for name in set(sys.modules) - before}} - sys.stdlib_module_names)
 """
     loaded = {name for name in run(code).split() if "cython" not in name}
     assert loaded - {"numpy"} == {"fastattn"}
+
+
+def test_no_import_is_circular():
+    """Imports within functions, and those for type checkers, count too."""
+    package = Path(fastattn.__file__).parent
+    patterns = ("*.py", "*.pyx", "_cython/*.pyx", "layers/*.py")
+    paths = {x.with_suffix(""): x for pattern in patterns for x in package.glob(pattern)}
+    imports = {module: set() for module in paths}
+    for module, path in paths.items():
+        statements = r"^ *from (\.+)([\w.]*) c?import (\([^)]*|.*)"
+        for dots, source, names in re.findall(statements, path.read_text("utf-8"), re.M):
+            base = module.parents[len(dots) - 1].joinpath(*source.split("."))
+            for name in re.findall(r"\w+", re.sub(r"#.*| as \w+", "", names)):
+                found = [x for x in (base / name, base, base / "__init__") if x in paths]
+                imports[module].update(found[:1] if name != "_cython" else [])
+    assert package / "_mask" in imports[package / "_attention"]
+    graphlib.TopologicalSorter(imports).prepare()
 
 
 def test_bfloat16_names_its_missing_package():
