@@ -3,6 +3,11 @@
 import numpy as np
 
 
+def stored_as(x, order):
+    """Return the same numbers, with their axes in memory in this order, the slowest first."""
+    return np.ascontiguousarray(x.transpose(order)).transpose(np.argsort(order))
+
+
 def _reversed(x):
     return np.flip(np.flip(x).copy())
 

@@ -367,6 +367,13 @@ def test_a_signal_during_a_long_append_changes_nothing():
     assert_same(contents(cache, 4), contents(filled(), 4))
 
 
+def test_more_tokens_than_memory_change_nothing():
+    cache, x = filled(), np.broadcast_to(np.float32(1), (2, 2, 2**50, 4))
+    with pytest.raises(MemoryError):
+        cache.append(x, x)
+    assert_same(contents(cache, 4), contents(filled(), 4))
+
+
 @pytest.mark.parametrize("queries", [2, 3, 4])
 def test_a_call_that_gives_q_offset_has_no_padding_rows(queries):
     q, k, v = inputs(L=queries, S=3)
@@ -383,11 +390,6 @@ def test_a_call_that_gives_q_offset_has_no_padding_rows(queries):
     "shape", [(100_000, 800, 1000), (100_000, 8000, 30), (1, 2**20, 16_000)], ids=str
 )
 def test_an_append_that_cannot_fit_fails_at_once(shape, dtype):
-    cache, x = filled(), np.broadcast_to(np.float32(1), (2, 2, 2**50, 4))
-    with pytest.raises(MemoryError):
-        cache.append(x, x)
-    assert_same(contents(cache, 4), contents(filled(), 4))
-
     x = np.broadcast_to(np.float32(1), (*shape, 2**12))
     cache = fastattn.KVCache(*shape[:2], 2**12, dtype=dtype)
     with pytest.raises(MemoryError):

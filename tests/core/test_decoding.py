@@ -2,14 +2,9 @@
 
 import numpy as np
 import pytest
+from views import stored_as
 
 from fastattn import attention, reference
-
-
-def stored_as(x, order):
-    """Return the same numbers, with their axes in memory in this order, the slowest first."""
-    return np.ascontiguousarray(x.transpose(order)).transpose(np.argsort(order))
-
 
 ORDERS = {"LHD": (0, 2, 1, 3), "(D, S)": (0, 1, 3, 2), "Fortran": (3, 2, 1, 0)}
 SHAPES = [  # batch, heads, KV heads, keys, D, Dv

@@ -126,10 +126,17 @@ def test_the_other_functions_take_exporters():
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "bias", "sinks"])
-def test_a_gpu_array_is_refused(name):
+@pytest.mark.parametrize(
+    ("convert", "remedy"),
+    [(OnAGpu, r"\.cpu\(\)"), (lambda x: tensor(x).requires_grad_(), r"fastattn\.torch")],
+    ids=["on a GPU", "needs gradients"],
+)
+def test_a_refusal_names_its_remedy(convert, remedy, name):
+    if convert is not OnAGpu:
+        pytest.importorskip("torch")
     arguments = {name: normal(4, 4) for name in ("q", "k", "v", "bias")} | {"sinks": normal(1)}
-    with pytest.raises((TypeError, ValueError), match=rf"\b{name}\b.*\.cpu\(\)"):
-        fastattn.attention(**arguments | {name: OnAGpu(arguments[name])})
+    with pytest.raises((TypeError, ValueError), match=rf"\b{name}\b.*{remedy}"):
+        fastattn.attention(**arguments | {name: convert(arguments[name])})
 
 
 def test_an_exporter_of_something_else_is_refused():
@@ -189,14 +196,6 @@ def test_a_lazily_negated_tensor_keeps_its_sign(name, torch):
     lazy = torch.complex(x, -x).conj().imag
     assert lazy.is_neg()
     assert_same(fastattn.attention(**arguments | {name: lazy}), fastattn.attention(**arguments))
-
-
-@pytest.mark.parametrize("name", ["q", "k", "v", "bias", "sinks"])
-def test_a_tensor_that_needs_gradients_is_refused(name, torch):
-    arguments = {name: normal(4, 4) for name in ("q", "k", "v", "bias")} | {"sinks": normal(1)}
-    leaf = torch.from_numpy(arguments[name]).requires_grad_()
-    with pytest.raises((TypeError, ValueError), match=rf"\b{name}\b.*fastattn\.torch"):
-        fastattn.attention(**arguments | {name: leaf})
 
 
 @pytest.mark.parametrize("name", ["mask", "bias"])

@@ -230,23 +230,3 @@ def test_a_result_too_large_to_address():
     x = np.broadcast_to(np.float32(1), (2**30, 1, 1, 1, 1))
     with pytest.raises((MemoryError, ValueError)):
         fastattn.attention(np.broadcast_to(x, (2**30, 1, 1, 2**20, 1)), x[:, 0], x[:, 0])
-
-
-SCORE = {"causal", "scale", "window", "q_offset", "softcap", "alibi_slopes", "sinks"}
-SCORE |= {"precision", "threads"}
-DENSE = {"mask", "key_mask", "bias", "kv_lengths", "layout"}
-DROPOUT, RESULT = {"dropout", "seed"}, {"return_lse", "out"}
-
-
-@pytest.mark.parametrize(
-    ("function", "options"),
-    [
-        (fastattn.attention, SCORE | DENSE | DROPOUT | RESULT),
-        (fastattn.attention_varlen, SCORE | DROPOUT | RESULT),
-        (fastattn.attention_weights, SCORE | DENSE | {"rows"}),
-        (fastattn.attention_vjp, SCORE | DENSE | DROPOUT),
-    ],
-)
-def test_signatures_spell_out_their_options(function, options):
-    parameters = inspect.signature(function).parameters.values()
-    assert {p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD)} == options

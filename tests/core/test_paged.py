@@ -21,16 +21,13 @@ from support import (
     options_for,
     peak_allocation,
 )
+from views import stored_as
 
 import fastattn
 from fastattn import attention_paged, reference
 
 # Orders in memory of the axes (pages, heads, tokens, features).
 ORDERS = [(0, 1, 2, 3), (0, 2, 1, 3), (0, 1, 3, 2), (3, 2, 1, 0), (1, 0, 2, 3)]
-
-
-def in_order(x, order):
-    return np.ascontiguousarray(x.transpose(order)).transpose(np.argsort(order))
 
 
 def paginate(k, v, lengths, P, seed=0):
@@ -83,7 +80,7 @@ def test_any_pages_give_the_bits_of_plain_arrays(data):
     q, k, v = inputs(dtype=draw(*TYPES), batch=(len(lengths),), S=max(*lengths, 1), **sizes)
     options = draw({}, {"causal": True}, {"window": (141, 0)})
     k_pages, v_pages, *rest = paginate(k, v, lengths, draw(1, 3, 8, 16, 20, 64, 200))
-    k_pages, v_pages = in_order(k_pages, draw(*ORDERS)), in_order(v_pages, draw(*ORDERS))
+    k_pages, v_pages = stored_as(k_pages, draw(*ORDERS)), stored_as(v_pages, draw(*ORDERS))
     threads = draw(1, 3)
     for _ in each_target():
         got = attention_paged(

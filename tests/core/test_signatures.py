@@ -124,6 +124,24 @@ def test_names_order_and_defaults(module, name):
     assert shared == [(option, default) for option, default in plain.items() if option in ours]
 
 
+@pytest.mark.parametrize(
+    ("name", "lacks", "adds"),
+    [
+        ("attention", "", ""),
+        ("attention_varlen", "mask key_mask bias kv_lengths layout", ""),
+        ("attention_paged", "kv_lengths", "cu_seqlens_q"),
+        ("attention_weights", "dropout seed return_lse out", "rows"),
+        ("attention_vjp", "return_lse out", ""),
+        ("KVCache.attend", "kv_lengths", ""),
+        ("reference.attention", "out threads", ""),
+    ],
+)
+def test_signatures_spell_out_their_options(name, lacks, adds):
+    parameters = inspect.signature(function_of("fastattn", name)).parameters.values()
+    keywords = {x.name for x in parameters if x.kind in (x.KEYWORD_ONLY, x.VAR_KEYWORD)}
+    assert keywords == set(DEFAULTS) - set(lacks.split()) | set(adds.split())
+
+
 @each_entry
 def test_each_option_is_honoured(entry):
     defaults = defaults_of(function_of(entry.module, entry.name))

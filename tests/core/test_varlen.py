@@ -129,23 +129,23 @@ def test_broken_boundaries(bad, name):
         fastattn.attention_varlen(*packed([10], [10]), **good | {name: np.array(bad, int)})
 
 
-def test_boundaries_that_fall_only_before_they_wrap():
-    for cu in (np.uint8([0, 7, 5, 10]), np.int64([0, 2**63 - 1, -5, 10])):
-        with pytest.raises(ValueError, match="cu_seqlens_q"):
-            fastattn.attention_varlen(*packed([10], [10]), cu)
+Q, K, V = packed([10], [10])
 
 
-def test_other_bad_arguments():
-    q, k, v = packed([10], [10])
-    with pytest.raises(TypeError, match="cu_seqlens_q"):
-        fastattn.attention_varlen(q, k, v, [0.0, 4.5, 10.0])
-    with pytest.raises(ValueError, match="cu_seqlens_k"):
-        fastattn.attention_varlen(q, k, v, [0, 4, 10], [0, 10])
-    with pytest.raises(ValueError, match="cu_seqlens"):
-        fastattn.attention_varlen(q, k[:8], v[:8], [0, 4, 10])
-    with pytest.raises(ValueError, match=r"\bq\b"):
-        fastattn.attention_varlen(q[None], k[None], v[None], [0, 10])
-    with pytest.raises(ValueError, match=r"\bv\b"):
-        fastattn.attention_varlen(q, k, v[:8], [0, 10])
-    with pytest.raises(ValueError, match="q_offset"):
-        fastattn.attention_varlen(q, k, v, [0, 4, 10], causal=True, q_offset=[0, 0, 0])
+@pytest.mark.parametrize(
+    ("change", "error", "name"),
+    [
+        ({"cu_seqlens_q": [0.0, 4.5, 10.0]}, TypeError, "cu_seqlens_q"),
+        # These two fall only before they wrap.
+        ({"cu_seqlens_q": np.uint8([0, 7, 5, 10])}, ValueError, "cu_seqlens_q"),
+        ({"cu_seqlens_q": np.int64([0, 2**63 - 1, -5, 10])}, ValueError, "cu_seqlens_q"),
+        ({"cu_seqlens_k": [0, 10]}, ValueError, "cu_seqlens_k"),
+        ({"k": K[:8], "v": V[:8]}, ValueError, "cu_seqlens_k"),
+        ({"q": Q[None], "k": K[None], "v": V[None]}, ValueError, "q"),
+        ({"v": V[:8]}, ValueError, "v"),
+        ({"causal": True, "q_offset": [0, 0, 0]}, ValueError, "q_offset"),
+    ],
+)
+def test_other_bad_arguments(change, error, name):
+    with pytest.raises(error, match=rf"\b{name}\b"):
+        fastattn.attention_varlen(**{"q": Q, "k": K, "v": V, "cu_seqlens_q": [0, 4, 10]} | change)

@@ -1,35 +1,14 @@
-"""Masks and structured biases beyond `attention`: caches, pages, layers and precisions."""
+"""Masks and structured biases beyond `attention`: caches, pages and precisions."""
 
 import numpy as np
 import pytest
-from layer_support import DECODER_SHAPES, ENCODER_SHAPES, HEADS, SETTINGS, E, floats, random_weights
-from structures import KINDS
-from support import assert_same, inputs, normal
+from structures import every_structure
+from support import assert_same, inputs
 
 import fastattn
-from fastattn import GridBias, Mask, RelativeBias, layers
+from fastattn import Mask
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-5}
-
-
-def structures(rng, B, H, L, S, offsets=None):
-    """Yield options with a random Mask of each kind and some bias, and the same as arrays."""
-    positions = (
-        np.asarray(S - L if offsets is None else offsets)[..., None, None] + np.arange(L)[:, None]
-    )
-    for number, kind in enumerate(KINDS):
-        mask, dense = kind(rng, B, H, L, S)
-        table, by_row, by_column = normal(H, 41), normal(H, L, S // 10), normal(L, 10)
-        biases = [
-            (None, None),
-            (
-                RelativeBias(table),
-                np.moveaxis(table[:, (np.arange(S) - positions).clip(-20, 20) + 20], 0, -3),
-            ),
-            (GridBias(by_row, by_column), by_row.repeat(10, -1) + np.tile(by_column, S // 10)),
-        ]
-        bias, array = biases[number % 3]
-        yield {"mask": mask, "bias": bias}, {"mask": dense, "bias": array}
 
 
 @pytest.mark.parametrize("L", [1, 3, 70])
@@ -43,7 +22,7 @@ def test_a_cache(dtype, L, sliding_window):
     # Integer pages round the weights by each tile's largest, and a Mask moves the tiles' edges.
     # That may take a quarter of the error that the type is allowed.
     allowed = {"int8": 1.2e-2 / 4, "int4": 0.18 / 4}.get(dtype, 1e-6)
-    for given, plain in structures(np.random.default_rng(L), 2, 4, L, 700, cache.lengths - L):
+    for given, plain in every_structure(np.random.default_rng(L), 2, 4, L, 700, cache.lengths - L):
         got, want = cache.attend(q, **given), cache.attend(q, **plain)
         assert np.linalg.norm(got - want) <= allowed * np.linalg.norm(want)
 
@@ -54,7 +33,7 @@ def test_a_callers_pages(page, L):
     q, k, v = inputs(H=4, Hkv=2, L=L, S=420, D=16)
     pages = [x.reshape(2, 2, -1, page, 16).swapaxes(1, 2).reshape(-1, 2, page, 16) for x in (k, v)]
     table, lengths = np.arange(len(pages[0])).reshape(2, -1), np.array([420, 333])
-    for given, plain in structures(np.random.default_rng(L), 2, 4, L, 420, lengths - L):
+    for given, plain in every_structure(np.random.default_rng(L), 2, 4, L, 420, lengths - L):
         got = fastattn.attention_paged(q, *pages, table, lengths, **given)
         want = fastattn.attention(q, k, v, kv_lengths=lengths, q_offset=lengths - L, **plain)
         np.testing.assert_allclose(got, want, **CLOSE)
@@ -63,7 +42,7 @@ def test_a_callers_pages(page, L):
 @pytest.mark.parametrize(("precision", "ceiling"), [("high", 2e-3), ("low", 4e-2)])
 def test_a_lower_precision(precision, ceiling, target):
     q, k, v = inputs(batch=(1,), H=2, L=300, S=900, D=64)
-    for given, plain in structures(np.random.default_rng(0), 1, 2, 300, 900):
+    for given, plain in every_structure(np.random.default_rng(0), 1, 2, 300, 900):
         got = fastattn.attention(q, k, v, precision=precision, **given)
         want = fastattn.attention(q, k, v, **plain)
         assert np.linalg.norm(got - want) <= ceiling * np.linalg.norm(want)
@@ -82,26 +61,3 @@ def test_at_a_lower_precision_hidden_keys_change_no_bit(precision, poison, targe
     clean = fastattn.attention(q, k, v, **options)
     k[..., hidden, :] = v[..., hidden, :] = poison
     assert_same(fastattn.attention(q, k, v, **options)[..., :300, :], clean[..., :300, :])
-
-
-def test_the_layers():
-    x, w = floats(2, 30, E), floats(E, E) / 4
-    encoder = layers.EncoderLayer.from_state_dict(random_weights(ENCODER_SHAPES), **SETTINGS)
-    decoder = layers.DecoderLayer.from_state_dict(random_weights(DECODER_SHAPES), **SETTINGS)
-    calls = [
-        lambda **options: layers.MultiHeadAttention(w, w, w, num_heads=HEADS)(x, **options),
-        lambda **options: encoder(x, **options),
-        lambda **options: decoder(x, x[:, :7], **options),
-        lambda **options: decoder.step(x, decoder.start(x[:, :7]), **options),
-    ]
-    for given, plain in structures(np.random.default_rng(0), 2, HEADS, 30, 30):
-        for call in calls:
-            np.testing.assert_allclose(call(**given), call(**plain), **CLOSE)
-        got, want = (calls[0](**options, return_weights=True)[1] for options in (given, plain))
-        np.testing.assert_allclose(got, want, **CLOSE)
-
-    additive = layers.AdditiveAttention(w, w, w[0])
-    mask = Mask.documents(x[..., 0].astype(int))
-    got, want = (additive(x, x, mask=m, return_weights=True) for m in (mask, mask.to_dense()[:, 0]))
-    np.testing.assert_allclose(got[0], want[0], **CLOSE)
-    np.testing.assert_allclose(got[1], want[1], **CLOSE)

@@ -2,16 +2,13 @@
 
 import numpy as np
 import pytest
-from oracle import Dense, floor, sum_to
-from structures import KINDS, NEIGHBORHOODS, dense_neighborhood
+from structures import KINDS, NEIGHBORHOODS, check_structured, dense_neighborhood
 from support import (
     F32,
     F64,
     OPTIONS,
     TYPES,
     assert_same,
-    assert_within,
-    each_target,
     inputs,
     normal,
     options_for,
@@ -19,62 +16,6 @@ from support import (
 
 import fastattn
 from fastattn import GridBias, Mask, RelativeBias, _core, reference
-
-
-def lookups(bias, q, k, options):
-    """For each part of a bias: its array, and the column that each (..., H, L, S) pair reads."""
-    (B, H, L, _), S = q.shape, k.shape[-2]
-    j = np.broadcast_to(np.arange(S), (B, H, L, S))
-    if isinstance(bias, GridBias):
-        columns = bias.by_column.shape[-1]
-        return [(bias.by_row, j // columns), (bias.by_column, j % columns)]
-    n = bias.table.shape[-1] // 2
-    offset = np.asarray(options.get("q_offset", options.get("kv_lengths", S) - np.int64(L)))
-    p = offset[..., None, None, None] + np.arange(L)[:, None]
-    return [(bias.table[..., None, :], np.clip(j - p, -n, n) + n)]
-
-
-def spread(part, columns):
-    rows = np.broadcast_to(part.astype(F64), columns.shape[:-1] + part.shape[-1:])
-    return np.take_along_axis(rows, columns, -1)
-
-
-def collect(by_pair, part, columns):
-    """The adjoint of `spread`."""
-    total = np.zeros(columns.shape[:-1] + part.shape[-1:])
-    np.add.at(total, (*np.indices(columns.shape, sparse=True)[:-1], columns), by_pair)
-    return sum_to(total, part.shape)
-
-
-def check_structured(q, k, v, **options):
-    """Hold results, weights and gradients to the dense call's error bounds, on every target."""
-    plain, parts = dict(options), []
-    if isinstance(options.get("mask"), Mask):
-        plain["mask"] = options["mask"].to_dense()
-    if isinstance(options.get("bias"), RelativeBias | GridBias):
-        parts = lookups(options["bias"], q, k, options)
-        plain["bias"] = sum(spread(*part) for part in parts)
-    dense = Dense(q, k, v, **plain)
-    np.testing.assert_allclose(reference.attention(q, k, v, **options), dense.out, atol=1e-5)
-    d_out = normal(*dense.out.shape, dtype=dense.dtype, seed=6)
-    for target in each_target():
-        out, pullback = fastattn.attention_vjp(q, k, v, **options)
-        for got in (out, fastattn.attention(q, k, v, **options)):
-            assert_within(got, dense.out, dense.out_error(target), f"result on {target}")
-        if "dropout" not in options:
-            weights = fastattn.attention_weights(q, k, **options)
-            assert_within(weights, dense.weights, dense.weights_error, f"weights on {target}")
-        wanted = dense.gradients(d_out, target)
-        for name, got in zip(wanted, pullback(d_out, wrt=tuple(wanted)), strict=True):
-            cases = [(got, *wanted[name])]
-            if name == "bias" and parts:
-                assert type(got) is type(options["bias"])
-                cases = [
-                    (array, *(collect(x, *part).reshape(array.shape) for x in wanted[name]))
-                    for array, part in zip(got._parts(), parts, strict=True)
-                ]
-            for array, want, error in cases:
-                assert_within(array, want, error + floor(dense.dtype), f"d{name} on {target}")
 
 
 def random_call(rng, S=None):

@@ -5,7 +5,7 @@ Independent random bools never do that, so they miss the code that skips and tri
 
 import numpy as np
 import pytest
-from oracle import Dense, floor, sum_to
+from structures import check_structured
 from support import F32, F64, assert_within, check, each_target, normal
 
 import fastattn
@@ -67,35 +67,19 @@ def pattern(rng, leading, L, S):
     return np.reshape([matrix() for _ in np.ndindex(*leading)], (*leading, L, S))
 
 
-def draw_bias(rng, H, L, S, offset, dtype):
-    """Return a bias, its array, and a function from that array's gradient to those of its parts."""
-
+def draw_bias(rng, H, L, S, dtype):
     def numbers(kept):
-        return np.where(kept, rng.standard_normal(kept.shape), -np.inf).astype(dtype)
+        eighths = np.round(8 * rng.standard_normal(kept.shape)) / 8  # which add up exactly
+        return np.where(kept, eighths, -np.inf).astype(dtype)
 
     kind = rng.integers(3)
     if kind == 0:
-        array = numbers(pattern(rng, (H,), L, S))
-        return array, array, lambda gradient: [gradient]
+        return numbers(pattern(rng, (H,), L, S))
     if kind == 1:
-        n = length(rng)
-        table = numbers(pattern(rng, (H,), 1, 2 * n + 1)[:, 0])
-        index = np.clip(np.arange(S) - np.arange(L)[:, None] - offset, -n, n) + n
-
-        def by_distance(gradient):
-            return [np.array([np.bincount(index.ravel(), x.ravel(), 2 * n + 1) for x in gradient])]
-
-        return RelativeBias(table), table[:, index], by_distance
+        return RelativeBias(numbers(pattern(rng, (H,), 1, 2 * length(rng) + 1)[:, 0]))
     columns = rng.choice([n for n in range(1, S + 1) if S % n == 0])
     by_row = numbers(pattern(rng, (H,), L, S // columns))
-    by_column = numbers(np.ones((H, L, columns), bool))
-    array = (by_row[..., None].astype(F64) + by_column[..., None, :]).reshape(H, L, S)
-
-    def by_axis(gradient):
-        grid = gradient.reshape(H, L, -1, columns)
-        return [sum_to(grid.sum(-1), by_row.shape), grid.sum(-2)]
-
-    return GridBias(by_row, by_column), array, by_axis
+    return GridBias(by_row, numbers(np.ones((H, L, columns), bool)))
 
 
 def draw_options(rng, B, H, L, S):
@@ -124,33 +108,20 @@ def test_patterns(seed):
         normal(B, *shape, D, dtype=dtype, seed=i)
         for i, shape in enumerate([(H, L), (Hkv, S), (Hkv, S)])
     )
-    arrays = draw_options(rng, B, H, L, S)
-    given = dict(arrays)
-    if "mask" in arrays and rng.random() < 0.4:
-        given["mask"] = Mask.from_dense(arrays["mask"])
+    options = draw_options(rng, B, H, L, S)
+    if "mask" in options and rng.random() < 0.4:
+        options["mask"] = Mask.from_dense(options["mask"])
     if rng.random() < 0.4:
-        given["bias"], arrays["bias"], to_parts = draw_bias(rng, H, L, S, arrays["q_offset"], dtype)
+        options["bias"] = draw_bias(rng, H, L, S, dtype)
+    dense = check_structured(q, k, v, **options)
 
-    dense, d_out = Dense(q, k, v, **arrays), normal(*q.shape, dtype=dtype, seed=6)
-    wanted = dense.gradients(d_out)
     cache = fastattn.KVCache(B, Hkv, D, dtype=dtype)
     cache.append(k, v)
-    lengths = np.reshape(arrays.get("kv_lengths", S), (-1, 1))
-    cached = {
-        "causal": False,
-        **given,
-        "key_mask": arrays.get("key_mask", True) & (np.arange(S) < lengths),
-    }
-    cached.pop("kv_lengths", None)
+    real = np.arange(S) < np.reshape(options.pop("kv_lengths", S), (-1, 1))
+    options = {"causal": False, **options, "key_mask": options.get("key_mask", True) & real}
     for target in each_target():
-        out, pullback = fastattn.attention_vjp(q, k, v, **given)
-        for result in (out, fastattn.attention(q, k, v, **given), cache.attend(q, **cached)):
-            assert_within(result, dense.out, dense.out_error(target), f"result on {target}")
-        for name, gradient in zip(wanted, pullback(d_out, wrt=tuple(wanted)), strict=True):
-            wants, errors = (to_parts(x) if name == "bias" else [x] for x in wanted[name])
-            parts = [gradient] if isinstance(gradient, np.ndarray) else gradient._parts()
-            for got, want, error in zip(parts, wants, errors, strict=True):
-                assert_within(got, want, error + floor(dtype), f"d{name} on {target}")
+        got = cache.attend(q, **options)
+        assert_within(got, dense.out, dense.out_error(target), f"pages on {target}")
 
 
 def test_a_hidden_tile_beside_rows_that_end_early():
