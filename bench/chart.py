@@ -67,5 +67,6 @@ def draw(runs: dict[str, Any], path: Path) -> None:
     for axes, title in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         _panel(axes, title, panels[title])
         legend |= {x.get_label(): x for x in axes.get_legend_handles_labels()[0]}
-    figure.legend(handles=legend.values(), loc="outside lower center", ncols=4, frameon=False)
+    place = {"loc": "outside lower center", "ncols": 3 * len(panels), "frameon": False}
+    figure.legend(handles=legend.values(), **place)
     figure.savefig(path, dpi=130, facecolor="white")

@@ -51,7 +51,7 @@ def _cell(figures: dict[str, Any], names: list[str]) -> str:
     rounded = {x: round(v, 2) for x, v in figures.items() if x == "relative" and type(v) is float}
     texts = [shown(name, (figures | rounded).get(name)) for name in names]
     texts = [re.sub(r"\.0(?= [mµsM])", "", re.sub(r"(\.\d+?)0+\b", r"\1", x)) for x in texts]
-    return " / ".join(x or "-" for x in texts) if any(texts) else ""
+    return re.sub(r"(^-| / -)+$", "", " / ".join(x or "-" for x in texts))
 
 
 def _figures(request: str, runs: Runs) -> str:

@@ -65,21 +65,18 @@ def _non_local() -> Calls:
     return {"fastattn": partial(NonLocalBlock(*weights), x), "PyTorch: sdpa": theirs}
 
 
-def _row(
-    make: Callable[[], Calls], target: Target, exact_memory: bool, settings: Settings
-) -> list[Result]:
+def _row(make: Callable[[], Calls], target: Target, settings: Settings) -> list[Result]:
+    memory = "exact" if make in (_additive, _non_local) else None
     tolerances = {"fastattn": TOLERANCE["float32"]}
-    return measure(make, settings, lambda _: target, tolerances, exact_memory=exact_memory)
+    return measure(make, settings, lambda _: target, tolerances, memory=memory)
 
 
 ROWS = {
-    f"encoder-{batch}x{length}": partial(
-        _row, partial(_encoder, batch, length), targets.AHEAD, False
-    )
+    f"encoder-{batch}x{length}": partial(_row, partial(_encoder, batch, length), targets.AHEAD)
     for batch, length in ((1, 16), (1, 128), (1, 512), (8, 128), (8, 512))
 }
-ROWS["additive"] = partial(_row, _additive, targets.ADDITIVE, True)
-ROWS["non-local"] = partial(_row, _non_local, {}, True)
+ROWS["additive"] = partial(_row, _additive, targets.ADDITIVE)
+ROWS["non-local"] = partial(_row, _non_local, {})
 
 GROUPS = {
     "layers": Group(

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -54,16 +54,17 @@ def measure(
     tolerances: Mapping[str, float],
     *,
     steps: int = 1,
-    exact_memory: bool = False,
+    memory: Literal["first", "exact"] | None = "first",
 ) -> list[Result]:
     """Return a result for each call of ours, whose name gives its target and its tolerance.
 
-    The time is that of one of `steps`. With `exact_memory`, another process takes the peaks.
+    The time is that of one of `steps`. The memory is that of the first call, or of one in another
+    process.
     """
     calls = {name: x if isinstance(x, Watched) else Watched(x) for name, x in make().items()}
     times = settings.times({name: SelfTimed(call) for name, call in calls.items()})
     peaks = {name: call.bytes for name, call in calls.items()}
-    if exact_memory and MEASURES_MEMORY:
+    if memory == "exact" and MEASURES_MEMORY:
         peaks = with_exact_memory(_peaks, make)
     theirs = {name: seconds / steps for name, seconds in times.items() if ": " in name}
     best = min(theirs, key=theirs.__getitem__)
@@ -72,7 +73,7 @@ def measure(
         result = judged({"fastattn": times[name] / steps, **theirs}, target(name))
         result.part = name.removeprefix("fastattn").strip("_")
         result.figures["against"] = best.partition(": ")[2]
-        if peaks[name] is not None:
+        if memory and peaks[name] is not None:
             result.figures |= {"memory": peaks[name], "memory: baseline": peaks[best]}
             if "relative: memory" in result.target:
                 result.figures["relative: memory"] = peaks[name] / peaks[best]

@@ -168,7 +168,7 @@ def _row(row: str, settings: Settings) -> list[Result]:
         functools.partial(_target, row),
         TOLERANCES,
         steps=NEW_TOKENS if "step" in row else 1,
-        exact_memory="relative: memory" in _target(row, "fastattn"),
+        memory="exact" if "relative: memory" in _target(row, "fastattn") else "first",
     )
 
 
@@ -223,7 +223,8 @@ def _pass(row: str, settings: Settings) -> list[Result]:
     name, task, length = row.split("-")
     make = functools.partial(_pass_calls, name, task, int(length))
     with torch.set_grad_enabled(task == "train"):
-        return measure(make, settings, functools.partial(_target, row), TOLERANCES)
+        target = functools.partial(_target, row)
+        return measure(make, settings, target, TOLERANCES, memory=None)
 
 
 GROUPS = {

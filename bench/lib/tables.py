@@ -19,7 +19,7 @@ def _three_digits(x: float) -> str:
 
 KINDS: dict[str, Callable[[Any], str]] = {
     "time": duration,
-    "memory": lambda size: f"{size / 1e6:,.{1 if size < 1e6 else 0}f} MB",
+    "memory": lambda size: f"{size / 1e6:,.{1 if size < 1e7 else 0}f} MB",
     # Their time over ours, where they are a baseline, or another call of ours.
     **dict.fromkeys(("speed-up", "gain"), lambda x: f"{x:.{2 if x < 10 else 0}f}{TIMES}"),
     "relative": lambda x: f"{x:.3f}".removesuffix("0"),  # our time over that of "against"

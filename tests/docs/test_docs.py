@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,38 @@ def test_links_within_the_project(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in titles
             ], link
+
+
+@pytest.fixture
+def checkout(monkeypatch):
+    if not (ROOT / "bench").exists():
+        pytest.skip("the benchmarks are in the source folder")
+    monkeypatch.syspath_prepend(ROOT)
+
+
+def test_the_page_of_figures_is_made_from_the_saved_runs(checkout):
+    from bench import page
+
+    text = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
+    emptied = page.BLOCK.sub(r"\1\3", text)
+    assert emptied != text
+    assert page.filled(emptied, page.load(ROOT / "bench" / "results")) == text
+
+
+@pytest.mark.slow
+def test_the_benchmark_commands_in_the_pages_name_rows_that_exist(checkout):
+    from bench import suites
+
+    if suites.load(suites.SUITES)[1]:
+        pytest.skip("some suites need packages that are missing")
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    assert set(re.findall(r"python -m bench\.(\w+)", text)) == {"page"}
+    commands = re.findall(r"python -m bench ([a-z][^`#\n]*)", text)
+    assert commands
+    for command in commands:
+        suite, *rows = shlex.split(command.partition(" --")[0].replace("GROUP", ""))
+        groups, _ = suites.load(suites.SUITES if suite == "all" else [suite])
+        assert suites.select(groups, rows, quick=False), command
 
 
 def run_blocks(page, may_download):
