@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from threadpoolctl import LibController, register
+from threadpoolctl import LibController, register  # type: ignore[import-untyped,unused-ignore]
 
 from . import _core
 from ._version import __version__

@@ -1,5 +1,6 @@
 """One KVCache among threads, signal handlers and forks."""
 
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -93,3 +94,21 @@ def test_a_fork_while_another_thread_appends():
     finally:
         forked.set()
         other.join()
+
+
+@posix_only
+@isolated
+def test_ctrl_c_while_waiting_for_another_threads_append():
+    cache, inside, go_on = fastattn.KVCache(1, 1, 8), threading.Event(), threading.Event()
+    slow = Meanwhile(tokens(1), lambda: (inside.set(), go_on.wait()))
+    other = threading.Thread(target=cache.append, args=(slow, tokens(1)))
+    other.start()
+    inside.wait()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        cache.append(tokens(2), tokens(2))
+    go_on.set()
+    other.join()
+    cache.append(tokens(3), tokens(3))
+    assert cache.read()[0][0, 0, :, 0].tolist() == [1, 3]
