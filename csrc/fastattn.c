@@ -3,8 +3,8 @@
 // A job that a fork has cut short is run again if it only overwrites its results.
 #include <math.h>
 
-#include "float_state.h"
-#include "plan.h"
+#include "plan/plan.h"
+#include "runtime/float_state.h"
 
 enum { THREAD_ELEMENTS = 1 << 16 };  // an elementwise pass over this many is worth a thread
 
@@ -58,7 +58,7 @@ fa_status fa_forward(const fa_problem *problem) {
     const fa_kernels *kernels = fa_kernels_for(problem->arithmetic);
     if (problem->stats.data && !problem->only_to_merge) {
         fa_status status = run_forward(problem, kernels, FA_PASS_STATS);
-        return status == FA_OK ? run_forward(problem, kernels, FA_PASS_ONLY_FEW) : status;
+        return status == FA_OK ? run_forward(problem, kernels, FA_PASS_DECODE_ONLY) : status;
     }
     fa_problem folded;
     if (fa_fold_beams(&folded, problem, kernels)) problem = &folded;
@@ -98,17 +98,17 @@ int64_t fa_list_tasks(const fa_problem *problem, bool backward, fa_task_report *
     int64_t count = 0;
     for (int64_t number = 0; made && number < plan.tasks; number++) {
         fa_task task = fa_find_task(&plan, number);
-        const fa_piece *piece = task.piece;
+        const fa_work_item *item = task.item;
         if (!task.kv_heads || count++ >= capacity) continue;
         reports[count - 1] = (fa_task_report){.sequence = task.sequence,
                                               .kv_head = task.kv_head,
                                               .kv_heads = task.kv_heads,
-                                              .first_row = piece->first_row,
-                                              .rows = piece->rows,
-                                              .first_key = piece->first_key,
-                                              .end_key = piece->end_key,
-                                              .few = piece->few,
-                                              .cost = piece->cost * task.kv_heads};
+                                              .first_row = item->first_row,
+                                              .rows = item->rows,
+                                              .first_key = item->first_key,
+                                              .end_key = item->end_key,
+                                              .decode = item->decode,
+                                              .cost = item->cost * task.kv_heads};
     }
     *threads = plan.threads;
     fa_release_plan(&plan);

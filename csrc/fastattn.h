@@ -2,9 +2,9 @@
 #ifndef FASTATTN_H
 #define FASTATTN_H
 
-#include "cache.h"
-#include "paging.h"
-#include "structure.h"
+#include "cache/cache.h"
+#include "cache/paging.h"
+#include "mask/structure.h"
 #include "types.h"
 
 typedef struct {
@@ -55,7 +55,7 @@ void fa_share_small_work(bool always);
 
 typedef struct {
     int64_t sequence, kv_head, kv_heads, first_row, rows, first_key, end_key;
-    bool few;     // it takes the few-query kernel
+    bool decode;  // it takes the decode kernel
     double cost;  // the planner's estimate
 } fa_task_report;
 

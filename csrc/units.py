@@ -6,7 +6,11 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
-COMMON_FLAGS = ("-std=c11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden")
+FOLDER = Path(__file__).resolve().parent
+COMMON_FLAGS = (
+    *("-std=c11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"),
+    f"-I{FOLDER}",
+)
 
 
 class Unit(NamedTuple):
@@ -16,45 +20,53 @@ class Unit(NamedTuple):
 
 
 class Target(NamedTuple):
-    """A row of cpu.c. One with a base uses that target's kernels, and adds only products."""
+    """A row of runtime/kernel_sets.c. Each of its entries becomes the symbol `fa_TARGET_ENTRY`."""
 
+    simd: str  # a header in simd/
     flags: tuple[str, ...]
-    products: tuple[str, ...] = ()
-    base: str | None = None
+    entries: tuple[str, ...]
+    #: The other targets whose entries its row names.
+    uses: tuple[str, ...] = ()
 
 
+# Each entry's source in kernel/, and its definitions.
+ENTRIES = {
+    "float32": ("kernels.c",),
+    "float64": ("kernels.c", "-DFA_DOUBLE=1"),
+    "int16": ("gemm/integer.c", "-DNUMBER_BITS=16"),
+    "int8": ("gemm/integer.c", "-DNUMBER_BITS=8"),
+    "dot": ("gemm/bf16_dot.c",),
+}
+
+_FLOATS = ("float32", "float64")
+_INTEGERS = ("int16", "int8")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl")
+GENERIC = Target("generic", (), _FLOATS)
 # Where int16 is missing, it multiplies no faster than float32.
 TARGETS: dict[str, dict[str, Target]] = {
     "x86_64": {
-        "avx2": Target(_AVX2, ("int16", "int8")),
-        "avx2_vnni": Target((*_AVX2, "-mavxvnni"), ("int16", "int8"), "avx2"),
-        "avx512": Target(_AVX512, ("int8",)),
-        "avx512_vnni": Target((*_AVX512, "-mavx512vnni"), ("int16", "int8"), "avx512"),
-        "avx512_bf16": Target((*_AVX512, "-mavx512bf16"), ("pairs",), "avx512"),
+        "avx2": Target("avx2", _AVX2, (*_FLOATS, *_INTEGERS)),
+        "avx2_vnni": Target("avx2", (*_AVX2, "-mavxvnni"), _INTEGERS, ("avx2",)),
+        "avx512": Target("avx512", _AVX512, (*_FLOATS, "int8")),
+        "avx512_vnni": Target("avx512", (*_AVX512, "-mavx512vnni"), _INTEGERS, ("avx512",)),
+        "avx512_bf16": Target("avx512", (*_AVX512, "-mavx512bf16"), ("dot",), ("avx512",)),
     },
     "aarch64": {
-        "neon": Target((), ("int8",)),
-        "neon_dot": Target(("-march=armv8.2-a+dotprod",), ("int8",), "neon"),
+        "neon": Target("neon", (), (*_FLOATS, "int8")),
+        "neon_dot": Target("neon", ("-march=armv8.2-a+dotprod",), ("int8",), ("neon",)),
     },
 }
 
 
 def _units_of(name: str, target: Target) -> list[Unit]:
     found = []
-    if not target.base:
-        for double, real in enumerate(("float32", "float64")):
-            flags = (*target.flags, f"-DFA_DOUBLE={double}")
-            found.append(Unit(f"{name}_{real}", f"targets/{name}.c", flags))
-    for kind in target.products:
-        flags = (*target.flags, "-DFA_DOUBLE=0", f"-DPRODUCTS=fa_{name}_{kind}")
-        flags += ("-Wno-unused-function",)  # products need little of the loader
-        if kind == "pairs":
-            found.append(Unit(f"{name}_{kind}", f"products/{name}.c", flags))
-        else:
-            flags += (f"-DNUMBER_BITS={kind.removeprefix('int')}",)
-            found.append(Unit(f"{name}_{kind}", f"products/{target.base or name}.c", flags))
+    for entry in target.entries:
+        source, *defines = ENTRIES[entry]
+        defines += [f'-DFA_SIMD="simd/{target.simd}.h"', f"-DENTRY=fa_{name}_{entry}"]
+        if entry not in _FLOATS:
+            defines.append("-Wno-unused-function")  # it needs little of the shared headers
+        found.append(Unit(f"{name}_{entry}", f"kernel/{source}", (*target.flags, *defines)))
     return found
 
 
@@ -66,23 +78,22 @@ def units(
     """List the translation units for a CPU family, such as "x86_64" or "aarch64".
 
     A target is left out if `accepts` says that the compiler lacks its flags, or if `targets` names
-    neither it nor one that rests on it. The generic target is always there.
+    neither it nor one that uses it. The generic target is always there.
     """
     known = TARGETS.get(machine, {})
     wanted = set(known) if targets is None else {name.replace("-", "_") for name in targets}
-    wanted |= {known[name].base or name for name in wanted & set(known)}
+    wanted |= {used for name in wanted & set(known) for used in known[name].uses}
     built = {
         name: target
         for name, target in known.items()
         if name in wanted and (not accepts or not target.flags or accepts(target.flags))
     }
     defines = tuple(f"-DFA_HAS_{name.upper()}" for name in built)
-    folder = Path(__file__).parent
     found = []
-    for path in sorted(path.relative_to(folder) for path in folder.rglob("*.c")):
-        if path.parts[0] not in ("targets", "products"):
+    for path in sorted(path.relative_to(FOLDER) for path in FOLDER.rglob("*.c")):
+        if path.parts[0] != "kernel":
             name = "_".join(path.with_suffix("").parts)
-            found.append(Unit(name, path.as_posix(), defines if name == "cpu" else ()))
-    for name, target in {"generic": Target(()), **built}.items():
+            found.append(Unit(name, path.as_posix(), defines if path.stem == "kernel_sets" else ()))
+    for name, target in {"generic": GENERIC, **built}.items():
         found += _units_of(name, target)
     return found

@@ -2,7 +2,7 @@
 
 Format 2 is a dict: the format's number, the constructor's arguments, the last append, and for each
 sequence its length and its pages. A page is one object however many sequences or caches share it.
-csrc/cache.h and csrc/coding.h give the layout of its bytes.
+csrc/cache/cache.h and csrc/cache/quantization.h give the layout of its bytes.
 """
 
 from __future__ import annotations

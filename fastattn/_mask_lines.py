@@ -1,4 +1,4 @@
-"""How a `Mask` is stored. csrc/structure.h reads the same format, and has its diagram.
+"""How a `Mask` is stored. csrc/mask/structure.h reads the same format, and has its diagram.
 
 A line is one query's keys. Its entry is three int32s, ``(offset, count, shift)``, which point into
 an array of int32 words. With ``count >= 0``, that many pairs ``(start, end)`` lie there, in order

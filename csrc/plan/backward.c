@@ -1,7 +1,8 @@
-// The pieces of a backward pass, which are blocks of keys, and the order of their additions.
+// The work items of a backward pass, which are blocks of keys, and the order of their additions.
 //
 //                 keys
-//            +---+---+---+    A piece adds to dq after those to its left have passed the same rows,
+//            +---+---+---+    A work item adds to dq after those to its left have passed the same
+//            rows,
 //    rows    | 0 | 1 | 2 |    and to dk and dv after the one above it has finished. Only a tall
 //            +---+---+---+    sequence has more than one run of rows.
 //            | 3 | 4 | 5 |
@@ -9,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "parts.h"
+#include "plan/parts.h"
 
 static bool units_share(const fa_problem *p, const fa_array *gradient) {
     if (!gradient || !gradient->data || p->query_starts) return false;
@@ -42,43 +43,44 @@ static int64_t count_blocks(const fa_plan *plan, const fa_subject *subject, int6
                             int64_t runs) {
     const fa_problem *p = plan->problem;
     int64_t key_bytes = (3 * p->features + 2 * p->value_features) * fa_type_size(p->arithmetic);
-    int64_t most_tiles = fa_max(1, BACKWARD_PIECE_BYTES / key_bytes / plan->kernels->backward_keys);
+    int64_t most_tiles =
+        fa_max(1, BACKWARD_ITEM_BYTES / key_bytes / plan->gemm.entry->backward_keys);
     // These gradients are summed block by block, so their blocks must not depend on the threads.
     if (fa_wants_bias_gradient(p) || (p->dq.data && p->dq.type != p->arithmetic))
-        return fa_blocks(tiles, fa_min(most_tiles, fa_max(BIAS_BLOCKS, tiles / FIXED_PIECES)));
+        return fa_blocks(tiles, fa_min(most_tiles, fa_max(BIAS_BLOCKS, tiles / FIXED_ITEMS)));
     int64_t fewest = fa_blocks(tiles, most_tiles);
     if (plan->threads == 1) return fewest;
     double shares = subject->whole.cost / subject->share / (double)runs;
-    int64_t fine = fa_min((int64_t)(FINE_PIECES * shares) + 1, tiles / EFFICIENT_BLOCKS);
-    int64_t coarse = fa_min((int64_t)(COARSE_PIECES * shares) + 1, tiles);
+    int64_t fine = fa_min((int64_t)(FINE_ITEMS * shares) + 1, tiles / EFFICIENT_BLOCKS);
+    int64_t coarse = fa_min((int64_t)(COARSE_ITEMS * shares) + 1, tiles);
     return fa_max(fewest, fa_max(fine, coarse));
 }
 
 bool fa_cut_backward(fa_plan *plan, const fa_subject *subject) {
-    const fa_piece *whole = &subject->whole;
+    const fa_work_item *whole = &subject->whole;
     if (!whole->rows || !whole->end_key) return true;
     int64_t rows = run_rows(plan, &subject->sequence);
-    int64_t tile_keys = plan->kernels->backward_keys;
+    int64_t tile_keys = plan->gemm.entry->backward_keys;
     int64_t first_key = 0;
     int64_t end_key = whole->end_key;
     if (subject->own) fa_keys_in_reach(subject, tile_keys, &first_key, &end_key);
     int64_t tiles = fa_blocks(end_key - first_key, tile_keys);
     if (!tiles) return true;
 
-    fa_piece piece = *whole;
+    fa_work_item item = *whole;
     int64_t runs = fa_blocks(whole->rows, rows);
-    piece.parts = count_blocks(plan, subject, tiles, runs);
-    if (piece.parts > MOST_SEQUENCE_PIECES / runs) return false;
-    piece.rank = whole->cost;  // one rank keeps a sequence's pieces together, and in order
-    for (piece.first_row = 0; piece.first_row < whole->rows; piece.first_row += rows) {
-        piece.rows = fa_min(rows, whole->rows - piece.first_row);
-        piece.end_key = first_key;
-        for (piece.part = 0; piece.part < piece.parts; piece.part++) {
-            int64_t keys = fa_even_part(tiles, piece.parts, piece.part) * tile_keys;
-            piece.first_key = piece.end_key;
-            piece.end_key = fa_min(piece.first_key + keys, end_key);
-            piece.cost = fa_piece_cost(plan, subject, &piece);
-            if (!fa_add_piece(plan, &piece)) return false;
+    item.parts = count_blocks(plan, subject, tiles, runs);
+    if (item.parts > MOST_SEQUENCE_ITEMS / runs) return false;
+    item.rank = whole->cost;  // one rank keeps a sequence's work items together, and in order
+    for (item.first_row = 0; item.first_row < whole->rows; item.first_row += rows) {
+        item.rows = fa_min(rows, whole->rows - item.first_row);
+        item.end_key = first_key;
+        for (item.part = 0; item.part < item.parts; item.part++) {
+            int64_t keys = fa_even_part(tiles, item.parts, item.part) * tile_keys;
+            item.first_key = item.end_key;
+            item.end_key = fa_min(item.first_key + keys, end_key);
+            item.cost = fa_item_cost(plan, subject, &item);
+            if (!fa_add_item(plan, &item)) return false;
         }
     }
     return true;

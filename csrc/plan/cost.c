@@ -1,5 +1,5 @@
 // What work costs, in multiply-adds. The estimates steer threads, and never a result's bits.
-#include "parts.h"
+#include "plan/parts.h"
 
 static atomic_bool shares_small_work;
 
@@ -25,29 +25,30 @@ bool fa_worth_threads(const fa_problem *p) {
     return fa_threads_for(cost * BACKWARD_COST, 2) > 1;
 }
 
-// How many of the piece's keys one of its rows sees.
-static int64_t keys_seen(const fa_sequence *s, const fa_piece *piece, int64_t number, bool masked) {
+// How many of the work item's keys one of its rows sees.
+static int64_t keys_seen(const fa_sequence *s, const fa_work_item *item, int64_t number,
+                         bool masked) {
     fa_row row = {.query = number / fa_group_size(s->problem), .end = s->keys};
     if (masked) fa_describe_rows(s, 0, number, 1, &row);
-    return fa_kept_keys(s, &row, fa_max(row.first, piece->first_key),
-                        fa_min(row.end, piece->end_key));
+    return fa_kept_keys(s, &row, fa_max(row.first, item->first_key),
+                        fa_min(row.end, item->end_key));
 }
 
-double fa_piece_cost(const fa_plan *plan, const fa_subject *subject, const fa_piece *piece) {
+double fa_item_cost(const fa_plan *plan, const fa_subject *subject, const fa_work_item *item) {
     const fa_problem *p = plan->problem;
-    double rows = (double)piece->rows;
-    double full = block_cost(p, rows, (double)(piece->end_key - piece->first_key));
-    bool banded = (p->has_left || p->has_right || fa_has_lines(p)) && !p->picked;
+    double rows = (double)item->rows;
+    double full = block_cost(p, rows, (double)(item->end_key - item->first_key));
+    bool banded = (p->has_left || p->has_right || fa_has_row_runs(p)) && !p->picked;
     // A mask has to be read, which only pays where threads share much work.
     bool masked = (p->masks[0].data || p->masks[1].data) && subject->own && p->runner.threads > 1 &&
                   full * (double)plan->units >= THREAD_COST;
-    if (!piece->rows || !(banded || masked)) return full;
+    if (!item->rows || !(banded || masked)) return full;
 
-    int64_t samples = piece->rows <= fa_group_size(p) ? 1 : SAMPLED_ROWS;
+    int64_t samples = item->rows <= fa_group_size(p) ? 1 : SAMPLED_ROWS;
     double keys = 0;
     for (int64_t i = 0; i < samples; i++) {
-        int64_t row = piece->first_row + (int64_t)(((double)i + 0.5) / (double)samples * rows);
-        keys += (double)keys_seen(&subject->sequence, piece, row, masked);
+        int64_t row = item->first_row + (int64_t)(((double)i + 0.5) / (double)samples * rows);
+        keys += (double)keys_seen(&subject->sequence, item, row, masked);
     }
     return block_cost(p, rows, keys / (double)samples);
 }

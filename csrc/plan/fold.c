@@ -3,9 +3,9 @@
 //   before:  batch (..., beams, ...), one query    k and v broadcast over the beams
 //   after:   batch (..., 1, ...), `beams` queries  all at the same position
 //
-// The few-query kernel gives a row the same bits whatever rows are beside it, as long as they see
+// The decode kernel gives a row the same bits whatever rows are beside it, as long as they see
 // the same keys. So folding changes no bit.
-#include "parts.h"
+#include "plan/parts.h"
 
 // Whether the entries along an axis differ only in their queries, biases and results.
 static bool holds_beams(const fa_problem *p, int axis) {
@@ -23,7 +23,7 @@ static bool may_fold(const fa_problem *p, const fa_kernels *kernels) {
     if (p->slopes.data || p->dropout || p->structure) return false;
     // A mask that differs between heads would give the rows beside a row other bands.
     if (p->masks[0].data && p->masks[0].head) return false;
-    return fa_takes_few(kernels, fa_group_size(p), p->kv_lengths.data ? 0 : p->keys);
+    return fa_uses_decode(kernels, fa_group_size(p), p->kv_lengths.data ? 0 : p->keys);
 }
 
 bool fa_fold_beams(fa_problem *folded, const fa_problem *p, const fa_kernels *kernels) {

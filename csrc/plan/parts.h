@@ -2,15 +2,15 @@
 #ifndef FASTATTN_PLAN_PARTS_H
 #define FASTATTN_PLAN_PARTS_H
 
-#include "../plan.h"
-#include "../tuning/plan.h"
+#include "plan/plan.h"
+#include "tuning/plan.h"
 
 // A sequence as the planner sees it.
 typedef struct {
     fa_sequence sequence;
-    bool own;        // its lengths and masks are its own, and it does not stand in for others
-    fa_piece whole;  // all its rows and keys, for one KV head
-    double share;    // one thread's part of the whole problem's cost
+    bool own;            // its lengths and masks are its own, and it does not stand in for others
+    fa_work_item whole;  // all its rows and keys, for one KV head
+    double share;        // one thread's part of the whole problem's cost
 } fa_subject;
 
 static inline int64_t fa_group_size(const fa_problem *p) { return p->heads / p->kv_heads; }
@@ -21,17 +21,17 @@ static inline int64_t fa_even_part(int64_t total, int64_t parts, int64_t i) {
 }
 
 // cost.c
-double fa_piece_cost(const fa_plan *plan, const fa_subject *subject, const fa_piece *piece);
+double fa_item_cost(const fa_plan *plan, const fa_subject *subject, const fa_work_item *item);
 int fa_threads_for(double cost, int most);
 
 // plan.c
 // The keys that positions leave to any of a sequence's rows, from a multiple of `step` on.
 void fa_keys_in_reach(const fa_subject *subject, int64_t step, int64_t *first, int64_t *end);
 // This, and each function below that adds to a plan, is false when out of memory or cancelled.
-bool fa_add_piece(fa_plan *plan, const fa_piece *piece);
+bool fa_add_item(fa_plan *plan, const fa_work_item *item);
 
 // forward.c
-bool fa_takes_few(const fa_kernels *kernels, int64_t rows, int64_t keys);
+bool fa_uses_decode(const fa_kernels *kernels, int64_t rows, int64_t keys);
 bool fa_lengths_change_bits(const fa_plan *plan);
 bool fa_cut_forward(fa_plan *plan, const fa_subject *subject);
 

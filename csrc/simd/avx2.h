@@ -13,8 +13,13 @@
 #define SHORT_SUMS 1
 #define CROSSED_SUMS 1
 #endif
-#include "integers.h"
-#include "vector.h"
+#include "simd/integers.h"
+#include "simd/vector.h"
+
+// Twelve of the sixteen registers accumulate.
+enum { SCORE_ROWS = 4, SCORE_VECTORS = 3, VALUE_ROWS = 6, VALUE_VECTORS = 2 };
+enum { TILE_KEYS = 128, BACKWARD_ROWS = 48, BACKWARD_KEYS = 96, DECODE_ROWS = FA_DOUBLE ? 4 : 8 };
+enum { VECTOR_REGISTERS = 16 };
 
 #if FA_DOUBLE
 INLINE vec splat(real x) { return _mm256_set1_pd(x); }

@@ -1,9 +1,13 @@
-// AVX-512 F, DQ, BW and VL; and BF16, if HAS_PAIRS is set.
+// AVX-512 F, DQ, BW and VL; and VNNI and BF16, where the flags allow them.
 #include <immintrin.h>
 
 #define VECTOR_BYTES 64
 #define TESTS_LANES
 #define STEERS_INT8
+#define HAS_PARTIAL_LOADS
+#ifdef __AVX512BF16__
+#define HAS_PAIRS
+#endif
 #define UNSIGNED_BYTES 1
 #ifdef __AVX512VNNI__
 #define SHORT_SUMS 0
@@ -11,8 +15,14 @@
 #else
 #define SHORT_SUMS 1
 #endif
-#include "integers.h"
-#include "vector.h"
+#include "simd/integers.h"
+#include "simd/vector.h"
+
+// 24 of the 32 registers accumulate. A tile of scores and one of values fit in the L1 cache
+// together.
+enum { SCORE_ROWS = 6, SCORE_VECTORS = 4, VALUE_ROWS = 6, VALUE_VECTORS = 4 };
+enum { TILE_KEYS = 64, BACKWARD_ROWS = 64, BACKWARD_KEYS = 48, DECODE_ROWS = FA_DOUBLE ? 6 : 8 };
+enum { VECTOR_REGISTERS = 32 };
 
 #if FA_DOUBLE
 INLINE vec splat(real x) { return _mm512_set1_pd(x); }
@@ -58,16 +68,25 @@ INLINE void narrow_float16(void *to, floats x) {
     _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-#if HAS_PAIRS
+INLINE words load_halves(const void *from, int count) {
+    return (words)_mm512_maskz_loadu_epi16((__mmask32)((UINT64_C(1) << count) - 1), from);
+}
+
+#ifdef HAS_PAIRS
 INLINE vec fmadd_pairs(vec a, vec b, vec c) {
     return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
 }
 
-INLINE vec make_pairs(vec low, vec high) {
+INLINE words round_in_order(vec first, vec second) {
+    return (words)_mm512_cvtne2ps_pbh(second, first);
+}
+
+INLINE words round_to_pairs(vec low, vec high) {
     const words order = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     __m512i halves_in_turn = (__m512i)(order | (order + 16) << 16);
-    return (vec)_mm512_permutexvar_epi16(halves_in_turn, (__m512i)_mm512_cvtne2ps_pbh(high, low));
+    return (words)_mm512_permutexvar_epi16(halves_in_turn, (__m512i)round_in_order(low, high));
 }
+
 #endif
 
 INLINE signed_words round_to_integers(floats x) { return (signed_words)_mm512_cvtps_epi32(x); }

@@ -2,8 +2,13 @@
 #define VECTOR_BYTES 16
 #define UNSIGNED_BYTES 0
 #define SHORT_SUMS 0
-#include "integers.h"
-#include "vector.h"
+#include "simd/integers.h"
+#include "simd/vector.h"
+
+// Without FMA a product needs a register of its own, which leaves room for eight sums.
+enum { SCORE_ROWS = 4, SCORE_VECTORS = 2, VALUE_ROWS = 4, VALUE_VECTORS = 2 };
+enum { TILE_KEYS = 128, BACKWARD_ROWS = 48, BACKWARD_KEYS = 48, DECODE_ROWS = 4 };
+enum { VECTOR_REGISTERS = 16 };
 
 INLINE vec splat(real x) {
     vec all = {0};

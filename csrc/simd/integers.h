@@ -9,7 +9,7 @@
 #ifndef FASTATTN_SIMD_INTEGERS_H
 #define FASTATTN_SIMD_INTEGERS_H
 
-#include "vector.h"
+#include "simd/vector.h"
 
 typedef uint16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t signed_shorts __attribute__((vector_size(VECTOR_BYTES)));

@@ -12,8 +12,13 @@
 #else
 #define SHORT_SUMS 1
 #endif
-#include "integers.h"
-#include "vector.h"
+#include "simd/integers.h"
+#include "simd/vector.h"
+
+// 24 of the 32 registers accumulate.
+enum { SCORE_ROWS = 6, SCORE_VECTORS = 4, VALUE_ROWS = 6, VALUE_VECTORS = 4 };
+enum { TILE_KEYS = 96, BACKWARD_ROWS = 48, BACKWARD_KEYS = 48, DECODE_ROWS = FA_DOUBLE ? 4 : 8 };
+enum { VECTOR_REGISTERS = 32 };
 
 #if FA_DOUBLE
 INLINE vec splat(real x) { return vdupq_n_f64(x); }

@@ -96,14 +96,45 @@ INLINE words widen_16_bits(const void *from);
 INLINE floats widen_float16(const void *from);
 INLINE void narrow_float16(void *to, floats x);
 
-// Each lane of a and b holds two bfloat16 numbers. Adds both of their products to c.
+// The first `count` of a vector's 16-bit numbers, and zeros. It reads no others.
+#ifdef HAS_PARTIAL_LOADS
+INLINE words load_halves(const void *from, int count);
+#else
+INLINE words load_halves(const void *from, int count) {
+    words x = {0};
+    memcpy(&x, from, 2 * (size_t)count);
+    return x;
+}
+#endif
+
+// The nearest bfloat16, in the low half of each word.
+INLINE words round_to_bfloat16(floats x) {
+    words all = (words)x, nan = (words)(x != x), even = all + 0x7fff + (all >> 16 & 1);
+    return (even & ~nan) >> 16 | (nan & 0x7fc0);
+}
+
+// A pair is two bfloat16 numbers in a word. A set with instructions for them defines HAS_PAIRS.
+// Adds both products of each lane's pairs to c.
 INLINE vec fmadd_pairs(vec a, vec b, vec c);
-// Rounds both to bfloat16, and joins them lane by lane.
-INLINE vec make_pairs(vec low, vec high);
-#ifndef HAS_PAIRS  // then nothing that calls these two is ever run
-#define HAS_PAIRS 0
-INLINE vec fmadd_pairs(vec a, vec b, vec c) { return fmadd(a, b, c) * splat(NAN); }
-INLINE vec make_pairs(vec low, vec high) { return (low + high) * splat(NAN); }
+// Rounds both vectors, and pairs them lane by lane.
+INLINE words round_to_pairs(vec low, vec high);
+// Rounds both vectors, and puts all the numbers of the first before those of the second.
+INLINE words round_in_order(vec first, vec second);
+#ifndef HAS_PAIRS
+INLINE vec fmadd_pairs(vec a, vec b, vec c) {
+    c = fmadd((vec)((words)a & 0xffff0000), (vec)((words)b & 0xffff0000), c);
+    return fmadd((vec)((words)a << 16), (vec)((words)b << 16), c);
+}
+
+INLINE words round_to_pairs(vec low, vec high) {
+    return round_to_bfloat16((floats)low) | round_to_bfloat16((floats)high) << 16;
+}
+
+INLINE words round_in_order(vec first, vec second) {
+    halves both[2] = {__builtin_convertvector(round_to_bfloat16((floats)first), halves),
+                      __builtin_convertvector(round_to_bfloat16((floats)second), halves)};
+    return (words)load(both);
+}
 #endif
 
 // A target that is short of registers may define these two to steer the compiler.

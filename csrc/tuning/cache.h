@@ -3,11 +3,13 @@
 #define FASTATTN_TUNING_CACHE_H
 
 enum {
-    // Tokens in a page. Fewer would spend more on the scales of coded keys, and more would waste
+    // Tokens in a page. Fewer would spend more on the scales of quantized keys, and more would
+    // waste
     // more in each sequence's last page. Pickles depend on it.
     FA_PAGE_TOKENS = 64,
 
-    // A page is coded once this many tokens follow it, so that cutting off as many rejected drafts
+    // A page is quantized once this many tokens follow it, so that cutting off as many rejected
+    // drafts
     // never reopens it. With more, a third page would be float, and int8 would pass 0.30 of
     // float32's bytes at 4,096 tokens.
     FA_FLOAT_TOKENS = 64,

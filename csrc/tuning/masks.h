@@ -15,7 +15,7 @@ enum {
     FA_STRIP_LANES = 16,
 
     // The backward pass finds the queries that keep a group of this many keys. It reads their
-    // list in stretches, and bridges the gaps that could not hold a block of rows.
+    // list in ranges, and bridges the gaps that could not hold a block of rows.
     FA_GROUP_KEYS = 64,
     FA_BRIDGED_QUERIES = 16,
 
@@ -26,10 +26,10 @@ enum {
 
     // A bias this low is taken for a mask, and tested for whether its weights must underflow.
     // Programs use -1e4, -1e9 or the lowest finite number.
-    FA_FAINT_BIAS = -1000,
+    FA_NEGLIGIBLE_BIAS = -1000,
     // That test reads every key and value once, which smaller problems do not repay.
-    FA_FAINT_ROWS = 48,
-    FA_FAINT_KEYS = 64,
+    FA_NEGLIGIBLE_ROWS = 48,
+    FA_NEGLIGIBLE_KEYS = 64,
 };
 
 #endif

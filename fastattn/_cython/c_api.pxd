@@ -26,19 +26,19 @@ cdef extern from "fastattn.h" nogil:
         flag openmp
         flag (*interrupted)() noexcept nogil
 
-    ctypedef enum fa_coding: FA_UNCODED, FA_CODED_INT8, FA_CODED_INT4
+    ctypedef enum fa_quantization: FA_UNQUANTIZED, FA_QUANTIZED_INT8, FA_QUANTIZED_INT4
 
     ctypedef struct fa_page_list:
         const int64_t *entries
-        int64_t first, count, coded_end
+        int64_t first, count, quantized_end
 
     ctypedef struct fa_paging:
         const fa_page_list *lists
         int64_t page_keys
         uintptr_t k_origin, v_origin
         ptrdiff_t k_step, v_step
-        fa_coding coding
-        ptrdiff_t coded_bytes
+        fa_quantization quantization
+        ptrdiff_t quantized_bytes
 
     ctypedef struct fa_problem:
         fa_runner runner
@@ -65,7 +65,7 @@ cdef extern from "fastattn.h" nogil:
 
     ctypedef struct fa_task_report:
         int64_t sequence, kv_head, kv_heads, first_row, rows, first_key, end_key
-        flag few
+        flag decode
         double cost
 
     ctypedef struct fa_copy_problem:
@@ -132,19 +132,19 @@ cdef extern from "fastattn.h" nogil:
 
     fa_status fa_checksum(const fa_strided *, const fa_runner *, uint64_t *)
 
-cdef extern from "page.h" nogil:
+cdef extern from "cache/page.h" nogil:
     void fa_hold_page(char *)
     void fa_drop_page(char *)
     int64_t fa_live_pages()
 
-cdef extern from "cache.h" nogil:
+cdef extern from "cache/cache.h" nogil:
     enum: FA_PAGE_TOKENS
 
     ctypedef struct fa_cache_format:
         int64_t kv_heads
         int features, value_features
         fa_type type
-        fa_coding coding
+        fa_quantization quantization
         int64_t window
 
     ctypedef struct fa_cache:
@@ -177,11 +177,11 @@ cdef extern from "cache.h" nogil:
     void fa_save_page(const fa_cache_format *, flag, int, const char *, char *)
     char *fa_load_page(const fa_cache_format *, flag, int, const char *)
 
-cdef extern from "sequence.h" nogil:
+cdef extern from "plan/sequence.h" nogil:
     int64_t fa_batch_size(const fa_batch *)
     void fa_unravel(const fa_batch *, int64_t, int64_t *)
     char *fa_entry(const fa_array *, const fa_batch *, const int64_t *)
     int64_t fa_integer(const fa_array *, const fa_batch *, const int64_t *, int64_t)
 
-cdef extern from "products.h":
+cdef extern from "runtime/kernel_sets.h":
     int fa_integer_bits(fa_precision)

@@ -6,8 +6,8 @@ from libc.string cimport memcpy, memset
 
 from .arrays cimport Array, allocate, dtype_of, from_numpy, integers, operand
 from .c_api cimport (
-    FA_BFLOAT16, FA_CODED_INT4, FA_CODED_INT8, FA_FLOAT16, FA_FLOAT32, FA_FLOAT64, FA_INT64, FA_NO_MEMORY,
-    FA_OVERFLOW, FA_PAGE_TOKENS, FA_UNCODED, fa_append_tokens, fa_array, fa_cache, fa_cache_format,
+    FA_BFLOAT16, FA_QUANTIZED_INT4, FA_QUANTIZED_INT8, FA_FLOAT16, FA_FLOAT32, FA_FLOAT64, FA_INT64, FA_NO_MEMORY,
+    FA_OVERFLOW, FA_PAGE_TOKENS, FA_UNQUANTIZED, fa_append_tokens, fa_array, fa_cache, fa_cache_format,
     fa_first_needed, fa_free_cache, fa_gather_cache, fa_head_bytes, fa_live_pages, fa_new_cache, fa_page_list,
     fa_read_tokens, fa_tokens, fa_truncate_cache, fa_type,
 )
@@ -22,12 +22,12 @@ from .. import _arrays
 cdef object np_empty = np.empty
 # Each type of cache: that of its float pages, and its coding.
 CACHE_TYPES = {
-    "float32": (<int>FA_FLOAT32, <int>FA_UNCODED),
-    "float16": (<int>FA_FLOAT16, <int>FA_UNCODED),
-    "bfloat16": (<int>FA_BFLOAT16, <int>FA_UNCODED),
-    "float64": (<int>FA_FLOAT64, <int>FA_UNCODED),
-    "int8": (<int>FA_FLOAT32, <int>FA_CODED_INT8),
-    "int4": (<int>FA_FLOAT32, <int>FA_CODED_INT4),
+    "float32": (<int>FA_FLOAT32, <int>FA_UNQUANTIZED),
+    "float16": (<int>FA_FLOAT16, <int>FA_UNQUANTIZED),
+    "bfloat16": (<int>FA_BFLOAT16, <int>FA_UNQUANTIZED),
+    "float64": (<int>FA_FLOAT64, <int>FA_UNQUANTIZED),
+    "int8": (<int>FA_FLOAT32, <int>FA_QUANTIZED_INT8),
+    "int4": (<int>FA_FLOAT32, <int>FA_QUANTIZED_INT4),
 }
 PAGE_TOKENS = <int>FA_PAGE_TOKENS
 
@@ -84,7 +84,7 @@ def empty_contents(int64_t batch, int64_t kv_heads, int features, int value_feat
     """The caller has checked the sizes."""
     cdef fa_cache_format f
     f.kv_heads, f.features, f.value_features, f.window = kv_heads, features, value_features, window
-    f.type, f.coding = CACHE_TYPES[dtype]
+    f.type, f.quantization = CACHE_TYPES[dtype]
     if int(kv_heads) * <object>fa_head_bytes(&f, False) >> 52:
         raise MemoryError(f"cannot allocate a page of {kv_heads} heads")
     return contents_of(fa_new_cache(&f, batch))
@@ -125,12 +125,12 @@ cdef class Contents:
             if <uintptr_t>pages.entries not in tables:
                 tables.add(<uintptr_t>pages.entries)
                 for i in range(pages.count):
-                    (coded if pages.first + i < pages.coded_end else floats).add(pages.entries[i])
+                    (coded if pages.first + i < pages.quantized_end else floats).add(pages.entries[i])
         cdef fa_cache_format *f = &self.c.format
-        return f.kv_heads * (len(floats) * fa_head_bytes(f, False) + len(coded) * fa_head_bytes(f, f.coding != FA_UNCODED))
+        return f.kv_heads * (len(floats) * fa_head_bytes(f, False) + len(coded) * fa_head_bytes(f, f.quantization != FA_UNQUANTIZED))
 
     cdef str type_name(self):
-        wanted = (<int>self.c.format.type, <int>self.c.format.coding)
+        wanted = (<int>self.c.format.type, <int>self.c.format.quantization)
         return [name for name, codes in CACHE_TYPES.items() if codes == wanted][0]
 
     cdef int64_t count_tokens(self, str name, Array a, int64_t features, Form form, n) except -1:
@@ -195,7 +195,7 @@ cdef class Contents:
         return elements >= THREADED_ELEMENTS
 
     cdef object refusal(self, str name):
-        if self.c.format.coding == FA_UNCODED:
+        if self.c.format.quantization == FA_UNQUANTIZED:
             return ValueError(
                 f"{name} holds a finite value that is too large for a {self.type_name()} cache: use a wider dtype"
             )

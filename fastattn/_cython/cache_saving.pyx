@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t, uintptr_t
 
 from .arrays cimport Array, read
 from .c_api cimport (
-    FA_PAGE_TOKENS, FA_UNCODED, fa_cache, fa_cache_format, fa_drop_page, fa_first_needed, fa_give_table,
+    FA_PAGE_TOKENS, FA_UNQUANTIZED, fa_cache, fa_cache_format, fa_drop_page, fa_first_needed, fa_give_table,
     fa_hold_page, fa_load_page, fa_new_cache, fa_page_list, fa_save_page, fa_saved_bytes, fa_set_length,
 )
 from .cache cimport Contents, contents_of, copy_of_integers
@@ -64,7 +64,7 @@ def pages_of(Contents contents not None):
             page = known.get(pages.entries[i])
             if page is None:
                 known[pages.entries[i]] = page = Page.__new__(Page)
-                page.format, page.coded = contents.c.format, pages.first + i < pages.coded_end
+                page.format, page.coded = contents.c.format, pages.first + i < pages.quantized_end
                 page.data = <char *><uintptr_t>pages.entries[i]
                 fa_hold_page(page.data)
             page.tokens = max(page.tokens, tokens_in(contents.c.lengths[b], pages.first + i))
@@ -79,7 +79,7 @@ cdef int tokens_in(int64_t length, int64_t page_number) noexcept:
 def load_page(Contents like not None, bint coded, int64_t tokens, saved):
     """Copy what `Page.save` returned, for a cache of the same format as `like`."""
     cdef fa_cache_format *f = &like.c.format
-    if not 0 < tokens <= FA_PAGE_TOKENS or (coded and f.coding == FA_UNCODED):
+    if not 0 < tokens <= FA_PAGE_TOKENS or (coded and f.quantization == FA_UNQUANTIZED):
         raise ValueError("a page is of a kind that this cache cannot have")
     if type(saved) is not ndarray or saved.dtype != BYTE or not saved.flags.c_contiguous:
         raise ValueError("a page is not an array of bytes")
@@ -97,7 +97,7 @@ def load_page(Contents like not None, bint coded, int64_t tokens, saved):
 cdef bint same_pages(const fa_cache_format *a, const fa_cache_format *b) noexcept:
     return (
         a.kv_heads == b.kv_heads and a.features == b.features and a.value_features == b.value_features
-        and a.type == b.type and a.coding == b.coding
+        and a.type == b.type and a.quantization == b.quantization
     )
 
 
@@ -108,7 +108,7 @@ cdef int fill_sequence(fa_cache *c, int64_t b, int64_t start, int64_t length, tu
     cdef fa_page_list listed
     cdef Page page
     listed.count = len(pages)
-    listed.first = listed.coded_end = (length + FA_PAGE_TOKENS - 1) // FA_PAGE_TOKENS - listed.count
+    listed.first = listed.quantized_end = (length + FA_PAGE_TOKENS - 1) // FA_PAGE_TOKENS - listed.count
     if not 0 <= listed.first <= fa_first_needed(&c.format, start) // FA_PAGE_TOKENS:
         raise ValueError(f"sequence {b} has {listed.count} pages for {length} tokens")
     cdef int64_t i
@@ -118,9 +118,9 @@ cdef int fill_sequence(fa_cache *c, int64_t b, int64_t start, int64_t length, tu
             raise ValueError(f"sequence {b} has a page of another cache")
         if page.tokens < tokens_in(length, listed.first + i):
             raise ValueError(f"sequence {b} has a page with too few tokens")
-        if page.coded and listed.coded_end != listed.first + i:
+        if page.coded and listed.quantized_end != listed.first + i:
             raise ValueError(f"sequence {b} has an integer page after a float one")
-        listed.coded_end += page.coded
+        listed.quantized_end += page.coded
     cdef int64_t *entries = fa_give_table(c, b, listed)
     if entries == NULL:
         raise MemoryError("cannot allocate the cache's pages")

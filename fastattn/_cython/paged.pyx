@@ -106,7 +106,7 @@ cdef int list_pages(Pages pages, object table, Array lengths, int64_t page_count
     for b in range(pages.batch):
         lists[b].entries = <const int64_t *>entries.data + b * width
         lists[b].count = keys[b] // page_keys + (keys[b] % page_keys > 0)
-        lists[b].first = lists[b].coded_end = 0
+        lists[b].first = lists[b].quantized_end = 0
         for i in range(lists[b].count):
             if not 0 <= lists[b].entries[i] < page_count:
                 raise ValueError(

@@ -47,7 +47,7 @@ def test_the_shapes_named_split_share_their_keys_among_threads(path, target):
     threads, tasks = _core.plan(*inputs(path), {})
     assert threads > 1
     assert any(task["first_key"] > 0 for task in tasks)
-    assert {task["few"] for task in tasks} == {path == "split"}
+    assert {task["decode"] for task in tasks} == {path == "split"}
 
 
 def test_the_order_of_a_ragged_batch_has_no_say():

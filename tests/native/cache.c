@@ -1,5 +1,5 @@
 // A KVCache's pages and formats: random changes to caches that share pages, against plain arrays.
-#include "cache.h"
+#include "cache/cache.h"
 
 #include <math.h>
 #include <string.h>
@@ -74,8 +74,8 @@ static fa_status check_tokens(story *s, model *m, bool may_round) {
         return status;
     }
     // Half a step, for numbers from -1 to 1.
-    double step = s->format.coding == FA_CODED_INT8 ? 1.02 / 255 : 1.02 / 15;
-    double allowed = s->format.coding && may_round ? step : 0;
+    double step = s->format.quantization == FA_QUANTIZED_INT8 ? 1.02 / 255 : 1.02 / 15;
+    double allowed = s->format.quantization && may_round ? step : 0;
     compare(m->cache, &s->read_k, &m->k, s->format.features, allowed);
     compare(m->cache, &s->read_v, &m->v, s->format.value_features, allowed);
     return FA_OK;
@@ -140,7 +140,7 @@ static fa_status reload(story *s, model *m) {
     int64_t *entries = cache ? fa_give_table(cache, 0, *list) : NULL;
     bool complete = entries;
     for (int64_t i = 0; complete && i < list->count; i++) {
-        bool coded = list->first + i < list->coded_end;
+        bool coded = list->first + i < list->quantized_end;
         int64_t left = old->lengths[0] - (list->first + i) * FA_PAGE_TOKENS;
         int tokens = left < FA_PAGE_TOKENS ? (int)left : FA_PAGE_TOKENS;
         fa_save_page(&s->format, coded, tokens, fa_page_at(list, list->first + i), s->saved);
@@ -171,7 +171,7 @@ static void check_row(const story *s, const model *m, const fa_problem *p, int64
                      get(f->type, at(&m->k, b, kv_head, t, c));
         sum += weights[t] = exp(score * p->scale);
     }
-    double allowed = f->coding == FA_CODED_INT4 ? 2e-2 : f->coding ? 1e-4 : 1e-5;
+    double allowed = f->quantization == FA_QUANTIZED_INT4 ? 2e-2 : f->quantization ? 1e-4 : 1e-5;
     for (int c = 0; c < f->value_features; c++) {
         double want = 0;
         for (int64_t t = first; t < m->cache->lengths[b]; t++)
@@ -245,16 +245,18 @@ void test_cache(fa_type arithmetic) {
     f->features = (int)between(1, one_in(8) ? 140 : 20);
     f->value_features = (int)between(1, one_in(8) ? 70 : 20);
     f->window = one_in(3) ? between(1, 150) : 0;
-    f->coding = one_in(2) ? FA_UNCODED : one_in(2) ? FA_CODED_INT8 : FA_CODED_INT4;
+    f->quantization = one_in(2)   ? FA_UNQUANTIZED
+                      : one_in(2) ? FA_QUANTIZED_INT8
+                                  : FA_QUANTIZED_INT4;
     s.heads = f->kv_heads * between(1, 5);
 
     // A float64 cache is written by the float64 kernels, and any other from narrow types by the
     // float32 ones. The build may hold only one of the two.
-    if (arithmetic == FA_FLOAT64) f->coding = FA_UNCODED;
+    if (arithmetic == FA_FLOAT64) f->quantization = FA_UNQUANTIZED;
     fa_type given = any_float_type();
-    f->type = arithmetic == FA_FLOAT64 || f->coding ? arithmetic : any_float_type();
+    f->type = arithmetic == FA_FLOAT64 || f->quantization ? arithmetic : any_float_type();
     if (arithmetic == FA_FLOAT32 && f->type == FA_FLOAT64) f->type = FA_FLOAT32;
-    if (arithmetic == FA_FLOAT32 && given == FA_FLOAT64 && !f->coding) given = FA_FLOAT32;
+    if (arithmetic == FA_FLOAT32 && given == FA_FLOAT64 && !f->quantization) given = FA_FLOAT32;
 
     shape keys = tokens_shape(&s, f->features);
     shape values = tokens_shape(&s, f->value_features);
@@ -272,7 +274,7 @@ void test_cache(fa_type arithmetic) {
         s.models[i].k = new_dense_array(f->type, keys);
         s.models[i].v = new_dense_array(f->type, values);
     }
-    ptrdiff_t coded = f->coding ? fa_saved_bytes(f, true, FA_PAGE_TOKENS) : 0;
+    ptrdiff_t coded = f->quantization ? fa_saved_bytes(f, true, FA_PAGE_TOKENS) : 0;
     s.saved = test_memory((size_t)(fa_saved_bytes(f, false, FA_PAGE_TOKENS) + coded));
     s.seed = random_bits();
     s.runner.threads = (int)between(1, 3);

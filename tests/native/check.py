@@ -129,10 +129,10 @@ def units_of(build: Build) -> tuple[list[Any], list[str]]:
     if not build.problems:
         return UNITS["units"](machine), []
     tested = [name.rpartition("_") for name in build.problems]
-    bases = {name: target.base for name, target in UNITS["TARGETS"][machine].items()}
+    bases = {name: target.simd for name, target in UNITS["TARGETS"][machine].items()}
     reached = {f"{bases.get(target) or target}_{real}" for target, _, real in tested}
     units = UNITS["units"](machine, targets=[target for target, _, _ in tested])
-    idle = [x.name for x in units if x.source.startswith("targets/") and x.name not in reached]
+    idle = [x.name for x in units if x.source == "kernel/kernels.c" and x.name not in reached]
     return [x for x in units if x.name not in idle], idle
 
 

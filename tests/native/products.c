@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "harness.h"
-#include "products.h"
+#include "runtime/kernel_sets.h"
 
 // What the queries, keys and values look like.
 typedef enum {

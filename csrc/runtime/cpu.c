@@ -1,0 +1,77 @@
+#include "runtime/cpu.h"
+
+#include <stdbool.h>
+
+static inline bool has_all(unsigned long bits, unsigned long wanted) {
+    return (bits & wanted) == wanted;
+}
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+// Bits that older compilers' cpuid.h lacks: in ECX of leaf 7.0, and in EAX of leaf 7.1.
+enum { AVX512_VNNI = 1 << 11, AVX_VNNI = 1 << 4, AVX512_BF16 = 1 << 5 };
+// The register sets that the operating system must save.
+enum { AVX_STATE = 0x06, AVX512_STATE = 0xe6 };
+
+typedef struct {
+    unsigned a, b, c, d;
+} registers;
+
+static registers cpuid(unsigned leaf, unsigned subleaf) {
+    registers r = {0};
+    __get_cpuid_count(leaf, subleaf, &r.a, &r.b, &r.c, &r.d);
+    return r;
+}
+
+static unsigned saved_state(void) {
+    unsigned low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+}
+
+// AMD's cores before Zen 3, and Hygon's, start one integer multiplication a cycle and two FMAs.
+static unsigned identity(void) {
+    enum { HYGON = 0x6f677948, ZEN_3_FAMILY = 0x19 };
+    unsigned vendor = cpuid(0, 0).b;
+    unsigned version = cpuid(1, 0).a;
+    unsigned family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+    bool amd = vendor == signature_AMD_ebx || vendor == HYGON;
+    return amd && family < ZEN_3_FAMILY ? 0 : FA_FAST_INT16;
+}
+
+unsigned fa_cpu_features(void) {
+    if (!has_all(cpuid(1, 0).c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return 0;
+    unsigned state = saved_state();
+    registers extended = cpuid(7, 0);
+    unsigned newer = extended.a >= 1 ? cpuid(7, 1).a : 0;
+    if (!has_all(state, AVX_STATE) || !has_all(extended.b, bit_AVX2)) return 0;
+
+    unsigned found = FA_AVX2 | identity();
+    if (newer & AVX_VNNI) found |= FA_AVX_VNNI;
+    if (!has_all(state, AVX512_STATE) ||
+        !has_all(extended.b, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL))
+        return found;
+    found |= FA_AVX512;
+    if (extended.c & AVX512_VNNI) found |= FA_AVX512_VNNI;
+    if (newer & AVX512_BF16) found |= FA_AVX512_BF16;
+#ifdef FA_VNNI_PREFIX  // see simd/avx2.h
+    if (found & FA_AVX512_VNNI) found |= FA_AVX_VNNI;
+#endif
+    return found;
+}
+
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+unsigned fa_cpu_features(void) {
+    enum { ASIMDDP = 1 << 20 };
+    return has_all(getauxval(AT_HWCAP), ASIMDDP) ? FA_NEON_DOT : 0;
+}
+
+#elif defined(__aarch64__) && defined(__APPLE__)
+unsigned fa_cpu_features(void) { return FA_NEON_DOT; }  // as every Mac with an Arm core has
+
+#else
+unsigned fa_cpu_features(void) { return 0; }
+#endif

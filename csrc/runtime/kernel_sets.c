@@ -1,0 +1,118 @@
+// The one table from a CPU's features to kernels, and which of its rows is in use. units.py builds
+// each name that a row mentions, and defines FA_HAS_NAME for the rows that the compiler can build.
+#include "runtime/kernel_sets.h"
+
+#include <string.h>
+
+#include "runtime/cpu.h"
+#include "tuning/gemm.h"
+
+typedef struct {
+    const char *name;
+    unsigned needs;   // the features without which it cannot run
+    bool on_request;  // it is never the default
+    const fa_kernels *float32, *float64;
+    const fa_gemm *bfloat16;  // for calls whose q, k and v all have that type
+    const fa_quantized_gemm *int8, *int16;
+} kernel_set;
+
+extern const fa_kernels fa_generic_float32, fa_generic_float64, fa_avx2_float32, fa_avx2_float64,
+    fa_avx512_float32, fa_avx512_float64, fa_neon_float32, fa_neon_float64;
+extern const fa_gemm fa_avx512_bf16_dot;
+extern const fa_quantized_gemm fa_avx2_int8, fa_avx2_int16, fa_avx2_vnni_int8, fa_avx2_vnni_int16,
+    fa_avx512_int8, fa_avx512_vnni_int8, fa_avx512_vnni_int16, fa_neon_int8, fa_neon_dot_int8;
+
+#define KERNELS_OF(name) .float32 = &fa_##name##_float32, .float64 = &fa_##name##_float64
+#define INTEGERS_OF(name) .int8 = &fa_##name##_int8, .int16 = &fa_##name##_int16
+
+// From worst to best.
+static const kernel_set SETS[] = {
+    {"generic", 0, KERNELS_OF(generic)},
+#ifdef FA_HAS_AVX2
+    {"avx2", FA_AVX2, KERNELS_OF(avx2), INTEGERS_OF(avx2)},
+#endif
+#ifdef FA_HAS_AVX2_VNNI
+    {"avx2-vnni", FA_AVX_VNNI, KERNELS_OF(avx2), INTEGERS_OF(avx2_vnni)},
+#endif
+#ifdef FA_HAS_AVX512
+    {"avx512", FA_AVX512, KERNELS_OF(avx512), .int8 = &fa_avx512_int8},
+#endif
+#ifdef FA_HAS_AVX512_VNNI
+    {"avx512-vnni", FA_AVX512_VNNI, KERNELS_OF(avx512), INTEGERS_OF(avx512_vnni)},
+#endif
+#ifdef FA_HAS_AVX512_BF16
+    {"avx512-bf16", FA_AVX512_BF16, .on_request = true, KERNELS_OF(avx512), .int8 = &fa_avx512_int8,
+     .bfloat16 = &fa_avx512_bf16_dot},
+#endif
+#ifdef FA_HAS_NEON
+    {"neon", 0, KERNELS_OF(neon), .int8 = &fa_neon_int8},
+#endif
+#ifdef FA_HAS_NEON_DOT
+    {"neon-dot", FA_NEON_DOT, KERNELS_OF(neon), .int8 = &fa_neon_dot_int8},
+#endif
+};
+
+enum { SET_COUNT = sizeof SETS / sizeof *SETS };
+
+static kernel_set usable[SET_COUNT];
+static int usable_count;
+static _Atomic(const kernel_set *) selected;
+
+void fa_init(void) {
+    unsigned features = fa_cpu_features();
+    usable_count = 0;
+    for (const kernel_set *row = SETS; row < SETS + SET_COUNT; row++) {
+        if (row->needs & ~features) continue;
+        kernel_set *found = &usable[usable_count++];
+        *found = *row;
+        if (!(features & FA_FAST_INT16)) found->int16 = NULL;
+        if (!found->on_request) selected = found;
+    }
+    fa_pool_init();
+}
+
+const char *fa_target_name(int index) { return index < usable_count ? usable[index].name : NULL; }
+
+bool fa_select_target(const char *name) {
+    for (int i = 0; i < usable_count; i++) {
+        if (strcmp(usable[i].name, name)) continue;
+        selected = &usable[i];
+        return true;
+    }
+    return false;
+}
+
+const char *fa_selected_target(void) { return atomic_load(&selected)->name; }
+
+const fa_kernels *fa_kernels_for(fa_type arithmetic) {
+    const kernel_set *set = selected;
+    return arithmetic == FA_FLOAT64 ? set->float64 : set->float32;
+}
+
+static int integer_bits(const kernel_set *set, fa_precision precision) {
+    if (precision == FA_LOW && set->int8) return 8;
+    return precision != FA_HIGHEST && set->int16 ? 16 : 0;
+}
+
+int fa_integer_bits(fa_precision precision) { return integer_bits(selected, precision); }
+
+static bool suits_integers(int64_t features) {
+    return features >= FEWEST_INTEGER_FEATURES && features <= MOST_INTEGER_FEATURES;
+}
+
+fa_gemm_choice fa_choose_gemm(const fa_problem *p, const fa_kernels *kernels,
+                              fa_precision precision) {
+    const kernel_set *set = selected;
+    fa_gemm_choice exact = {.entry = kernels->gemm};
+    // The kernels are float64's, or another thread has just selected another set.
+    if (kernels != set->float32) return exact;
+
+    int bits = integer_bits(set, precision);
+    if (suits_integers(p->features) && suits_integers(p->value_features)) {
+        if (bits == 8) return (fa_gemm_choice){exact.entry, {set->int8, set->int16}};
+        if (bits == 16) return (fa_gemm_choice){exact.entry, {set->int16}};
+    }
+    bool all_bfloat16 =
+        p->q.type == FA_BFLOAT16 && p->k.type == FA_BFLOAT16 && p->v.type == FA_BFLOAT16;
+    return all_bfloat16 && set->bfloat16 ? (fa_gemm_choice){.entry = set->bfloat16} : exact;
+}
