@@ -12,7 +12,7 @@ from . import _cython
 
 # Each uses only those before it.
 for name in (
-    "arrays", "runtime", "elementwise", "options", "problem", "masks",
+    "arrays", "tensors", "runtime", "elementwise", "options", "problem", "masks",
     "attention", "gradients", "paged", "cache", "cache_cell", "cache_saving",
 ):
     loader = ExtensionFileLoader(f"{_cython.__name__}.{name}", __file__)
@@ -32,3 +32,4 @@ from ._cython.paged import attention_paged
 from ._cython.runtime import (
     default_threads, limit_threads, select, selected, set_threads, share_small_work, targets,
 )
+from ._cython.tensors import are_fusable, are_plain, borrow, borrow_all

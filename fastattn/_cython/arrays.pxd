@@ -1,12 +1,27 @@
 cimport cython
 from libc.stddef cimport ptrdiff_t
-from libc.stdint cimport int64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t
 
 from .c_api cimport FA_INT64, FA_MAX_DIMS, fa_array, fa_batch
 
 
 cdef enum:
     OTHER_INTEGER = FA_INT64 + 1  # never reaches C
+
+# DLPack's description of an array.
+cdef struct DLTensor:
+    char *data
+    int32_t device_type, device_id, ndim
+    uint8_t code, bits
+    uint16_t lanes
+    int64_t *shape
+    int64_t *strides
+    uint64_t byte_offset
+
+cdef enum:
+    DL_CPU = 1, DL_CUDA_HOST = 3
+    DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6
+    DL_READ_ONLY = 1, DL_COPIED = 2
 
 cdef int ITEM_SIZES[6]
 cdef int64_t nothing[1]  # where an empty array points
@@ -39,6 +54,8 @@ cdef str name_of(int kind)
 cdef object dtype_of(int kind)
 cdef tuple as_tuple(const int64_t *numbers, int count)
 cdef Array from_numpy(str name, object x, int kind)
+cdef int dlpack_kind(DLTensor *t) noexcept
+cdef Array from_dlpack(str name, DLTensor *t, object owner, bint read_only)
 cpdef Array read(str name, object x)
 cpdef Array operand(str name, object x)
 cdef Array read_integers(str name, object x)

@@ -2,7 +2,7 @@
 
 cimport cython
 from libc.stddef cimport ptrdiff_t
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 
 from .c_api cimport (
     FA_BFLOAT16, FA_BOOL, FA_FLOAT16, FA_FLOAT32, FA_FLOAT64, FA_INT64, FA_MAX_DIMS, FA_MAX_FEATURES, fa_array, fa_batch,
@@ -18,27 +18,13 @@ import numpy as np
 
 from .. import _arrays
 
-# DLPack's two structures, as far as they are read.
-cdef struct DLTensor:
-    char *data
-    int32_t device_type, device_id, ndim
-    uint8_t code, bits
-    uint16_t lanes
-    int64_t *shape
-    int64_t *strides
-    uint64_t byte_offset
-
+# DLPack's other structure.
 cdef struct DLVersioned:
     uint32_t major, minor
     void *context
     void *deleter
     uint64_t flags
     DLTensor tensor
-
-cdef enum:
-    DL_CPU = 1, DL_CUDA_HOST = 3
-    DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6
-    DL_READ_ONLY = 1, DL_COPIED = 2
 
 cdef enum:
     SMALL_RESULT = 1 << 16  # bytes; NumPy gives larger ones huge pages where it can
@@ -155,22 +141,28 @@ cdef int dlpack_kind(DLTensor *t) noexcept:
 
 cdef Array from_capsule(str name, object capsule, bint lent):
     # The capsule is kept and not consumed, so its own destructor releases the export.
-    cdef Array a = Array.__new__(Array)
     cdef DLTensor *t
     cdef DLVersioned *versioned
+    cdef bint read_only
     if PyCapsule_IsValid(capsule, "dltensor"):
         # The legacy form cannot say whether it may be written to.
-        t, a.read_only = <DLTensor *>PyCapsule_GetPointer(capsule, "dltensor"), not lent
+        t, read_only = <DLTensor *>PyCapsule_GetPointer(capsule, "dltensor"), not lent
     elif PyCapsule_IsValid(capsule, "dltensor_versioned"):
         versioned = <DLVersioned *>PyCapsule_GetPointer(capsule, "dltensor_versioned")
         if versioned.major != 1:
             raise TypeError(f"{name} speaks DLPack {versioned.major}, but must speak version 1")
-        t, a.read_only = &versioned.tensor, versioned.flags & (DL_READ_ONLY | DL_COPIED) != 0
+        t, read_only = &versioned.tensor, versioned.flags & (DL_READ_ONLY | DL_COPIED) != 0
     else:
         raise TypeError(f"{name}.__dlpack__() gave {type(capsule).__name__}, not a DLPack capsule")
+    return from_dlpack(name, t, capsule, read_only)
+
+
+cdef Array from_dlpack(str name, DLTensor *t, object owner, bint read_only):
+    cdef Array a = Array.__new__(Array)
+    a.read_only = read_only
     if t.device_type != DL_CPU and t.device_type != DL_CUDA_HOST:
         raise _arrays.not_on_cpu(name)
-    a.owner, a.kind, a.itemsize, a.unsigned = capsule, dlpack_kind(t), t.bits // 8, t.code == DL_UINT
+    a.owner, a.kind, a.itemsize, a.unsigned = owner, dlpack_kind(t), t.bits // 8, t.code == DL_UINT
     if a.kind < 0:
         raise _arrays.unsupported_type(name, f"DLPack type code {t.code} with {t.bits} bits")
     set_ndim(a, name, t.ndim)

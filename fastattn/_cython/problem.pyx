@@ -149,7 +149,7 @@ cdef class Problem:
         return a
 
     cdef Array take_out(self, object x):
-        if not PyCapsule_IsValid(x, "dltensor"):  # which a plug-in lends
+        if type(x) is not Array and not PyCapsule_IsValid(x, "dltensor"):  # which a plug-in lends
             _arrays.check_writable_in_place("out", x)
         cdef Array other, a = self.take_result("out", x, self.shape_with(self.c.value_features), self.kind)
         if may_overlap_itself(a):

@@ -12,6 +12,8 @@ cdef extern from "Python.h":
     void PyBuffer_Release(Py_buffer *)
     int PyCapsule_IsValid(object, const char *)
     void *PyCapsule_GetPointer(object, const char *) except NULL
+    ctypedef struct PyTypeObject
+    bint PyType_IsSubtype(PyTypeObject *, PyTypeObject *)
     tuple PyTuple_New(Py_ssize_t)
     PyObject *PyLong_FromLongLong(long long) except NULL
     PyObject *PyTuple_GetItem(object, Py_ssize_t) except NULL

@@ -12,15 +12,15 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from .. import GridBias, Mask, RelativeBias, _core
-from .._biases import StructuredBias
+from .. import _core
+from .._biases import GridBias, RelativeBias, StructuredBias
+from .._mask import Mask
+from .._options import ARRAY_AXES, OPTIONS
 from .._types import Layout, Precision, Window
 from ._callbacks import Call, Operands, attend, sums_type
 from ._sharding import plan
 
-# For each option that is an array, how many axes follow the batch axes.
-_TAILS = {"mask": 3, "bias": 3, "key_mask": 1, "alibi_slopes": 1, "sinks": 1}
-_TAILS |= {"q_offset": 0, "kv_lengths": 0}
+_DEFAULTS = {name: option.default for name, option in OPTIONS.items() if option.kind != "result"}
 
 for _kind in RelativeBias, GridBias:
     jax.tree_util.register_pytree_node(  # type: ignore[type-var]
@@ -91,9 +91,10 @@ def attention(
 
 def attend_with(given: dict[str, Any], empty_lse: float) -> Any:
     """Do what `attention` does with these arguments, but give a row without keys `empty_lse`."""
+    given = _DEFAULTS | given
     layout, scale, seed = given["layout"], given["scale"], given["seed"]
     operands = {name: _as_floats(name, given.pop(name)) for name in "qkv"}
-    for name in _TAILS:
+    for name in ARRAY_AXES:
         if (x := given.pop(name)) is not None:
             operands[name] = _as_floats(name, x) if name == "sinks" else _as_arrays(name, x)
     given.update(_take_traced_numbers(given, operands))
@@ -191,8 +192,8 @@ def _aligned(name: str, x: Any, batch_axes: int, layout: str) -> Any:
     """Give an operand all the batch axes, with a size of 1 for those that it lacks."""
     if name in ("q", "k", "v"):
         x, tail = x.reshape(_with_one_head(x.shape, layout)) if x.ndim == 2 else x, 3
-    elif name in _TAILS:
-        tail = 2 if isinstance(x, RelativeBias) else _TAILS[name]
+    elif name in ARRAY_AXES:
+        tail = 2 if isinstance(x, RelativeBias) else ARRAY_AXES[name]
     else:
         return x
     return jax.tree.map(lambda a: a.reshape((1,) * (batch_axes + tail - a.ndim) + a.shape), x)
@@ -204,8 +205,10 @@ def _static(given: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
     def sides(window: Any) -> tuple[int | None, ...]:
         return tuple(None if side is None else operator.index(side) for side in window)
 
-    plain: dict[str, Any] = {"causal": bool, "scale": float, "window": sides, "softcap": float}
-    plain |= {"dropout": float, "layout": str, "precision": str, "threads": operator.index}
+    plain: dict[str, Any] = {"flag": bool, "real": float, "word": str, "window": sides}
+    plain["integer"] = operator.index
     return tuple(
-        (name, as_plain(given[name])) for name, as_plain in plain.items() if given[name] is not None
+        (name, plain[OPTIONS[name].kind](x))
+        for name, x in given.items()
+        if x is not None and name not in ("seed", "return_lse")
     )

@@ -19,6 +19,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from .. import _core
 from .._biases import StructuredBias
+from .._options import DIFFERENTIABLE
 from ._sharding import Split, typed_like, vary, varying_axes
 
 #: q, k, v and the options that are arrays, by name. A `Mask` or a bias object is a tree of arrays.
@@ -26,7 +27,6 @@ Operands = dict[str, Any]
 
 _shaped: Callable[[tuple[int, ...], Any], Any] = jax.ShapeDtypeStruct
 
-DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 # The kernels take one value of these for a whole call, so `vmap` makes a call for each entry.
 ONE_FOR_A_CALL = ("seed", "window")
 

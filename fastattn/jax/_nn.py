@@ -12,7 +12,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from .._arrays import as_integer
-from ._attention import as_array, attend_with, attention
+from ._attention import as_array, attend_with
 
 # The score that JAX gives a hidden key, and so the residual of a row that sees none.
 _HIDDEN = -0.7 * float(np.finfo(np.float32).max)
@@ -81,7 +81,7 @@ def dot_product_attention(
 
     options |= {"q": q, "k": k, "v": v, "bias": bias, "mask": mask, "scale": scale}
     options |= {"layout": "LHD", "return_lse": bool(return_residual)}
-    result = attend_with((attention.__kwdefaults__ or {}) | options, _HIDDEN)
+    result = attend_with(options, _HIDDEN)
     out, lse = result if return_residual else (result, None)
     if (real := _lengths("query_seq_lengths", query_seq_lengths, batch, queries)) is not None:
         is_real = jnp.arange(queries)[None, :, None] < real[:, None, None]

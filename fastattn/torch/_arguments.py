@@ -2,7 +2,6 @@
 
 The extension judges every value. One that already has its type waits for the call to be judged, so
 that the compiler can trace this file; any other is judged here, before it is converted.
-The compiler of PyTorch 2.8 cannot trace a union of types, so `isinstance` gets tuples.
 """
 
 from __future__ import annotations
@@ -18,6 +17,7 @@ from torch import Tensor
 from .. import _core
 from .._biases import StructuredBias
 from .._mask import Mask
+from .._options import DEFAULTS, OPTIONS
 from ._kernel import Options
 
 _LARGEST = 2**63 - 1
@@ -37,9 +37,8 @@ def convert(given: Options) -> Options:
     """Return the options that are set."""
     options = {}
     for name, value in given.items():
-        if value is not _DEFAULTS.get(name):
-            converter: Callable[[str, Any], Any] = _CONVERTERS.get(name, _tensor)
-            options[name] = converter(name, value)
+        if value is not DEFAULTS.get(name):
+            options[name] = _CONVERTERS[name](name, value)
     if options.get("dropout") == 0:
         del options["dropout"]
     return options
@@ -123,18 +122,9 @@ def _word(name: str, value: Any) -> str:
     return value  # type: ignore[no-any-return]
 
 
-_DEFAULTS: Options = {"causal": False, "dropout": 0.0, "layout": "HLD", "precision": "highest"}
+_BY_KIND = {"flag": flag, "real": _real, "window": _window, "word": _word, "array": _tensor}
 _CONVERTERS: dict[str, Callable[[str, Any], Any]] = {
-    "causal": flag,
-    "scale": _real,
-    "mask": _mask,
-    "bias": _bias,
-    "window": _window,
-    "q_offset": _offset,
-    "softcap": _real,
-    "dropout": _real,
-    "seed": _seed,
-    "layout": _word,
-    "precision": _word,
-    "threads": _threads,
+    **{name: _BY_KIND[x.kind] for name, x in OPTIONS.items() if x.kind in _BY_KIND},
+    **{"mask": _mask, "bias": _bias, "q_offset": _offset, "seed": _seed, "threads": _threads},
+    **{"cu_seqlens_q": _tensor, "cu_seqlens_k": _tensor},
 }

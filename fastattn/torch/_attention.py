@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 
 from .._biases import GridBias, RelativeBias
 from .._mask import Mask
-from .._types import Precision
+from .._types import Layout, Precision
 from ._arguments import check_inputs, convert, flag
 from ._dispatch import attend
 
@@ -35,7 +35,7 @@ def attention(
     sinks: _Array | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
-    layout: Literal["HLD", "LHD"] = "HLD",
+    layout: Layout = "HLD",
     precision: Precision = "highest",
     return_lse: bool = False,
     threads: int | None = None,

@@ -14,7 +14,7 @@ from torch import Tensor
 from . import _kernel, _plain, _schema
 from ._bypass import are_plain, has_tangent, is_tensor, is_watched
 from ._kernel import FUSED, LEARNED, UNFUSED, Options
-from ._private import bare_apply, has_storage, unwrap_if_dead
+from ._private import bare_apply, unwrap_if_dead
 
 #: Has the arguments and results of `_kernel.forward_for_training`.
 Run = Callable[..., tuple[Tensor, Tensor | None, Tensor]]
@@ -104,14 +104,8 @@ class Attention(torch.autograd.Function):
             d_out = out.new_zeros(()).expand_as(out)
         wanted = ctx.needs_input_grad[1:]
 
-        # With gradients enabled, the operator records the node for a second derivative. Batched
-        # gradients arrive in wrappers, which have no storage.
-        if (
-            not (torch.is_grad_enabled() or is_watched())
-            and are_plain((d_out, *saved))
-            and has_storage(d_out)
-            and (d_lse is None or (are_plain((d_lse,)) and has_storage(d_lse)))
-        ):
+        # With gradients enabled, the operator records the node for a second derivative.
+        if not (torch.is_grad_enabled() or is_watched()) and are_plain((d_out, d_lse, *saved)):
             gradients: list[Tensor | None] = [None] * 6
             for i, x in enumerate((q, k, v, *map(options.get, LEARNED)) if names else (q, k, v)):
                 if x is not None and wanted[i]:

@@ -10,13 +10,14 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeGuard, TypeVar
+from typing import ParamSpec, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from .. import _core
 from ._private import (
     are_all_transforms_vmap,
     are_func_transforms_active,
@@ -26,7 +27,6 @@ from ._private import (
     is_function_mode_enabled,
     is_jit_tracing,
     is_profiling,
-    is_zero_tensor,
 )
 
 _P = ParamSpec("_P")
@@ -71,20 +71,13 @@ def is_watched() -> bool:
     )
 
 
-def are_plain(tensors: Iterable[Any]) -> bool:
-    """Whether these are CPU tensors whose memory holds their values.
-
-    A sparse or nested tensor passes, and raises when it is exported.
-    """
-    for x in tensors:
-        if type(x) not in PLAIN_TYPES or not x.is_cpu or x.is_neg() or is_zero_tensor(x):
-            return False
-    return True
+#: Whether the tensors among some values are dense, on the CPU, and hold their values in memory.
+are_plain = functools.partial(_core.are_plain, PLAIN_TYPES)
 
 
 def may_bypass(values: Iterable[object]) -> bool:
     """Whether nothing in PyTorch has to see a call with these tensors and other arguments."""
-    return not is_watched() and are_plain([x for x in values if is_tensor(x)])
+    return not is_watched() and are_plain(values)
 
 
 def is_tensor(x: object) -> TypeGuard[Tensor]:

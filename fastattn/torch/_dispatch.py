@@ -8,9 +8,19 @@ import torch
 from torch import Tensor
 
 from . import _autograd, _kernel, _operator, _plain, _structure
-from ._bypass import PLAIN_TYPES, has_tangent, is_exporting_onnx, is_transformed, may_bypass
+from ._bypass import (
+    PLAIN_TYPES,
+    are_plain,
+    has_tangent,
+    is_exporting_onnx,
+    is_transformed,
+    is_watched,
+)
 from ._kernel import FLOATS, Options
 from ._private import is_any_autocast_enabled, is_grad_tracking, is_in_function_forward
+
+_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
+_READABLE = (*FLOATS, torch.bool, *_INTEGERS, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 
 
 def attend(
@@ -27,32 +37,28 @@ def attend(
         q, k, v = _as_float("q", q), _as_float("k", k), _as_float("v", v)
     if "alibi_slopes" in options:
         _check_constant(options["alibi_slopes"])
-    if not (
-        isinstance(options.get("mask", q), Tensor) and isinstance(options.get("bias", q), Tensor)
+    if ("mask" in options and not isinstance(options["mask"], Tensor)) or (
+        "bias" in options and not isinstance(options["bias"], Tensor)
     ):
         options = _structure.take_apart(options)
     if "dropout" in options:
         options = {**options, "seed": _seed(options.get("seed"))}
     elif "seed" in options:
         options = {name: x for name, x in options.items() if name != "seed"}
-    if not may_bypass((q, k, v, *options.values())):
-        _check_tensors(q, k, v, options)
+    if is_watched() or not are_plain((q, k, v, *options.values())):
+        check_tensors(q, k, v, options)
         if is_exporting_onnx():
-            out, lse = _plain.attention(q, k, v, options)
+            out, lse = _plain.for_onnx(q, k, v, options)
         else:
             out, lse, _ = _operator.call(q, k, v, options, order)
         return (out, lse) if return_lse else out
-    try:
-        return _attend_directly(q, k, v, options, order, return_lse)
-    except (RuntimeError, BufferError):
-        _check_tensors(q, k, v, options)  # to name a tensor that could not be exported
-        raise
+    return attend_directly(q, k, v, options, order, return_lse)
 
 
-def _attend_directly(
+def attend_directly(
     q: Tensor, k: Tensor, v: Tensor, options: Options, order: str, return_lse: bool = False
 ) -> Any:
-    """Do what the operator does, where `may_bypass` allows it, in a fraction of the time."""
+    """Do what the operator does, in less time, for plain tensors that nothing watches."""
     if _autograd.is_needed(q, k, v, options):
         run = _kernel.forward_for_training
         return _autograd.record(run, q, k, v, options, order, 1 + return_lse)
@@ -95,14 +101,20 @@ def _check_constant(slopes: Tensor) -> None:
         )
 
 
-def _check_tensors(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
+def check_tensors(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
+    """Refuse, by name, any tensor that the kernels cannot read or differentiate."""
     for name, value in {"q": q, "k": k, "v": v, **options}.items():
         if isinstance(value, Tensor):
             _check_tensor(name, value, q)
 
 
+def is_causal_bias(x: object) -> bool:
+    """Tell by its name, since importing that class would import the compiler."""
+    return type(x) not in PLAIN_TYPES and any(c.__name__ == "CausalBias" for c in type(x).__mro__)
+
+
 def _check_tensor(name: str, x: Tensor, q: Tensor) -> None:
-    if type(x) not in PLAIN_TYPES and any(c.__name__ == "CausalBias" for c in type(x).__mro__):
+    if is_causal_bias(x):
         raise TypeError(
             f"{name} is a CausalBias, which holds no values: pass causal=True instead, "
             "with q_offset=0 for the upper-left variant"
@@ -114,6 +126,10 @@ def _check_tensor(name: str, x: Tensor, q: Tensor) -> None:
         raise TypeError(f"{name} is nested and must be dense: pack it for attention_varlen")
     if x.layout != torch.strided:
         raise TypeError(f"{name} is {x.layout} and must be dense: pass {name}.to_dense()")
+    if x.dtype not in _READABLE:
+        raise TypeError(
+            f"{name} is {x.dtype}, but must hold bools, integers or floats of 16 bits up"
+        )
     if has_tangent(x):
         raise NotImplementedError(f"{name} has a tangent, and fastattn has no forward-mode AD")
     if is_transformed() and x.requires_grad and is_grad_tracking(x):

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .. import _core
+from .._core import borrow, borrow_all
+from .._options import DIFFERENTIABLE
 from . import _structure
-from ._bypass import SCALAR_TYPES
+from ._bypass import PLAIN_TYPES
 
 #: The options that are set, under the names that the extension knows, with tensors for arrays.
 Options = dict[str, Any]
@@ -19,7 +20,7 @@ Options = dict[str, Any]
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 #: The options that have gradients. They follow q, k and v in every list of gradients.
-LEARNED = ("bias", "sinks", "by_column")
+LEARNED = (*DIFFERENTIABLE[3:], "by_column")
 
 _RARE = _structure.NAMES | {"threads", "seed"}
 
@@ -28,9 +29,6 @@ _RARE = _structure.NAMES | {"threads", "seed"}
 FUSED = "like_q"  # PyTorch's fused kernel would run: the result has the shape and order of q
 UNFUSED = "unfused"  # its plain operators would: the result is contiguous
 AS_QUERY = "as_query"  # FlashAttention's order, for inputs of one type and batch: see `like_query`
-
-#: Whether PyTorch's fused kernel takes fewer KV heads than query heads.
-FUSES_GROUPS: bool = torch.__version__ >= "2.9.dev0"
 
 
 def result_type(q: Tensor, k: Tensor, v: Tensor) -> torch.dtype:
@@ -89,12 +87,23 @@ def _broadcast_result(
     ndim = max(len(q), len(k), len(v))
     if len(q) == 2 < ndim:
         q = (q[0], 1, q[1]) if options.get("layout") == "LHD" else (1, *q)
-    batch = [1] * (ndim - 3)
-    for shape in (q, k, v):
-        for axis, size in enumerate(shape[:-3], ndim - len(shape)):
-            if size != 1:
-                batch[axis] = size
+    batch = broadcast(q[:-3], k[:-3], v[:-3]) or ()
     return (*batch, *q[-3:-1], *v[-1:])
+
+
+def broadcast(*shapes: Sequence[int]) -> tuple[int, ...] | None:
+    """Return the shape that these broadcast to, or None.
+
+    `torch.broadcast_shapes` takes as long as a small attention, and NumPy's takes no symbolic size.
+    """
+    result = [1] * max([len(shape) for shape in shapes])
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if size != 1:
+                if result[axis] != 1 and result[axis] != size:
+                    return None
+                result[axis] = size
+    return tuple(result)
 
 
 def new_sums(out: Tensor, *tail: int) -> Tensor:
@@ -113,13 +122,13 @@ def forward(
 ) -> None:
     """Fill `out`, and `lse` and the row statistics for `backward` where they are given."""
     _core.forward(
-        to_dlpack(q),
-        to_dlpack(k),
-        to_dlpack(v),
+        borrow(q),
+        borrow(k),
+        borrow(v),
         _lend(options, k),
-        to_dlpack(out),
-        None if lse is None else to_dlpack(lse),
-        None if stats is None else to_dlpack(stats),
+        borrow(out),
+        None if lse is None else borrow(lse),
+        None if stats is None else borrow(stats),
     )
 
 
@@ -138,7 +147,7 @@ def paged(q: Tensor, k: Tensor, v: Tensor, table: Any, lengths: Any, options: Op
     """Return `fastattn.attention_paged` of tensors, as tensors."""
     out = like_query(q, v.shape[-1])
     lent = _lend(options | {"out": out}, k)
-    result = _core.attention_paged(to_dlpack(q), to_dlpack(k), to_dlpack(v), table, lengths, lent)
+    result = _core.attention_paged(borrow(q), borrow(k), borrow(v), table, lengths, lent)
     return (out, torch.from_numpy(result[1])) if options.get("return_lse") else out
 
 
@@ -154,20 +163,20 @@ def backward(
     gradients: Sequence[Tensor | None],
 ) -> None:
     """Fill `gradients`: those of q, k, v and `LEARNED`, or None for any that is not wanted."""
-    results = [None if x is None else to_dlpack(x) for x in gradients]
+    results = [None if x is None else borrow(x) for x in gradients]
     if "relative" in options:
         results[3] = (results[3],)
     elif "by_column" in options:
         results[3] = results[3], results[5]
     _core.backward(
-        to_dlpack(q),
-        to_dlpack(k),
-        to_dlpack(v),
+        borrow(q),
+        borrow(k),
+        borrow(v),
         _lend(options, k),
-        to_dlpack(out),
-        to_dlpack(stats),
-        to_dlpack(d_out),
-        None if d_lse is None else to_dlpack(d_lse),
+        borrow(out),
+        borrow(stats),
+        borrow(d_out),
+        None if d_lse is None else borrow(d_lse),
         *results[:5],
     )
 
@@ -177,8 +186,7 @@ def _lend(options: Options, k: Tensor) -> Options:
     lent: Options = {"openmp": True, "threads": torch.get_num_threads()}
     if not options:
         return lent
-    for name, value in options.items():
-        lent[name] = value if type(value) in SCALAR_TYPES else _lend_one(value)
+    borrow_all(PLAIN_TYPES, options, lent)
     if _RARE.isdisjoint(options):
         return lent
     if lent["threads"] > torch.get_num_threads():
@@ -187,7 +195,3 @@ def _lend(options: Options, k: Tensor) -> Options:
         lent["seed"] = options["seed"].item() % 2**64
     _structure.put_together(lent, options, k)
     return lent
-
-
-def _lend_one(value: Any) -> Any:
-    return to_dlpack(value) if isinstance(value, Tensor) else value

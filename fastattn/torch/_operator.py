@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from .. import _core
+from .._mask import Mask
 from . import _autograd, _kernel, _plain, _vmap
 from ._bypass import PLAIN_TYPES, has_tangent, is_exporting_onnx
 from ._kernel import Options
 from ._private import below_autograd, hide_from_compiler
 from ._schema import (
     BACKWARD,
+    DENSE_MASK,
     FORWARD,
     INFERENCE,
     LIBRARY,
@@ -57,7 +59,7 @@ def _forward_with_autograd(keys: Any, q: Tensor, k: Tensor, v: Tensor, *rest: An
     """Only here is it known whether gradients are needed: one saved graph may run either way."""
     options, (order, mode) = of_forward(rest)
     if mode == INFERENCE and is_exporting_onnx():
-        out, lse = _plain.attention(q, k, v, options)
+        out, lse = _plain.for_onnx(q, k, v, options)
         return out, lse, _kernel.new_sums(out, 0)
     if any(isinstance(x, Tensor) and has_tangent(x) for x in (q, k, v, *options.values())):
         raise NotImplementedError("an input has a tangent, and fastattn has no forward-mode AD")
@@ -125,6 +127,14 @@ def _backward_flops(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> in
     return 2 * _pairs(q, k, options, out) * (3 * q.shape[-1] + 2 * v.shape[-1])
 
 
+def _dense_mask(rows: Tensor, words: Tensor, keys: int) -> Tensor:
+    return torch.from_numpy(Mask._from_parts(rows, words, (*rows.shape[:-1], keys)).to_dense())
+
+
+def _dense_mask_shape(rows: Tensor, words: Tensor, keys: int) -> Tensor:
+    return rows.new_empty((*rows.shape[:-1], keys), dtype=torch.bool)
+
+
 def _register(operator: Any, kernel: Any, shapes: Any, with_autograd: Any, mapped: Any) -> None:
     LIBRARY.impl(operator, hide_from_compiler(kernel), "CPU")
     LIBRARY.impl(operator, hide_from_compiler(with_autograd), "Autograd", with_keyset=True)
@@ -134,3 +144,5 @@ def _register(operator: Any, kernel: Any, shapes: Any, with_autograd: Any, mappe
 
 _register(FORWARD, _forward, _forward_shapes, _forward_with_autograd, _vmap.forward)
 _register(BACKWARD, _backward, _new_gradients, _backward_with_autograd, _vmap.backward)
+LIBRARY.impl(DENSE_MASK, hide_from_compiler(_dense_mask), "CPU")
+torch.library.register_fake(DENSE_MASK, _dense_mask_shape, lib=LIBRARY)

@@ -1,4 +1,7 @@
-"""Attention in PyTorch's own operators, with L x S arrays: for ONNX and for second derivatives."""
+"""The dense form: attention in PyTorch's own operators, with L x S arrays.
+
+It serves ONNX, second derivatives, and callers who ask for the weights or for a mask's values.
+"""
 
 from __future__ import annotations
 
@@ -11,29 +14,30 @@ from torch import Tensor
 
 from . import _kernel, _schema
 from ._kernel import Options
+from ._structure import take_apart
+
+
+def for_onnx(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """Return the result and the log-sum-exp, in standard operators alone."""
+    if "mask_rows" in options:
+        raise ValueError("mask is a Mask, which ONNX cannot hold: pass its to_dense() as a tensor")
+    return attention(q, k, v, options)
 
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, options: Options, kept: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return the result and the log-sum-exp. `kept` is the pattern of dropout, if it is known."""
-    if "mask_rows" in options:
-        raise ValueError("mask is a Mask, which ONNX cannot hold: pass its to_dense() as a tensor")
     dtype = _kernel.result_type(q, k, v)
     has_heads = max(q.ndim, k.ndim, v.ndim) > 2
     tokens_first = "cu_seqlens_q" in options or options.get("layout") == "LHD"
     q, k, v = (_heads_first(x, tokens_first).to(_kernel.sums_type(dtype)) for x in (q, k, v))
-    k, v = _for_each_head(k, q.shape[-3]), _for_each_head(v, q.shape[-3])
-    places = _Places(options, q.shape[-2], k.shape[-2])
-
-    scores = _adjust(q @ k.transpose(-2, -1) * options.get("scale", q.shape[-1] ** -0.5), places)
-    sink = places.by_head("sinks").to(scores.dtype) if "sinks" in options else None
-    weights, lse = _softmax(scores, sink)
+    shares, lse = weights(q, k, options)
     if kept is not None:
-        weights = weights * kept / (1 - options["dropout"])
+        shares = shares * kept / (1 - options["dropout"])
     elif "dropout" in options:
-        weights = torch.nn.functional.dropout(weights, options["dropout"])
-    out = (weights @ v).to(dtype)
+        shares = torch.nn.functional.dropout(shares, options["dropout"])
+    out = grouped_product(shares, v).to(dtype)
     lse = lse.expand(out.shape[:-1])
     if not has_heads:
         return out[0], lse[0]
@@ -42,21 +46,60 @@ def attention(
     return out, lse
 
 
+def weights(
+    q: Tensor, k: Tensor, options: Options, row_sinks: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return the ``(..., H, L, S)`` weights before dropout, and the log-sum-exp.
+
+    q and k have their heads first. `row_sinks` are further scores of each row, with no values.
+    """
+    sums = _kernel.sums_type(torch.promote_types(q.dtype, k.dtype))
+    places = _Places(options, q.shape[-2], k.shape[-2])
+    scores = grouped_product(q.to(sums), k.to(sums).transpose(-2, -1)).to(sums)  # under autocast
+    scores = scores * options.get("scale", q.shape[-1] ** -0.5)
+    if "softcap" in options:
+        scores = options["softcap"] * torch.tanh(scores / options["softcap"])
+    if "alibi_slopes" in options:
+        scores = scores - places.by_head("alibi_slopes").to(sums) * places.distance.abs().to(sums)
+    if "bias" in options:
+        scores = scores + _dense_bias(places.options, places.distance).to(sums)
+    for keep in _rules(places):
+        scores = torch.where(keep, scores, -math.inf)
+    sinks = [places.by_head("sinks")] if "sinks" in options else []
+    return _softmax(scores, [x.to(sums) for x in (*sinks, row_sinks) if x is not None])
+
+
+def visible(options: Options, L: int, S: int) -> Tensor:
+    """Return the pairs that the options keep, in a shape that broadcasts to ``(..., H, L, S)``."""
+    keep = torch.ones(L, S, dtype=torch.bool, device="cpu")
+    for rule in _rules(_Places(options, L, S)):
+        keep = keep & rule
+    return keep
+
+
+def dense_bias(options: Options, L: int, S: int) -> Tensor:
+    """Return the bias as a tensor, which it may or may not be."""
+    places = _Places(options, L, S)
+    return _dense_bias(places.options, places.distance)
+
+
+def grouped_product(rows: Tensor, shared: Tensor) -> Tensor:
+    """Multiply each head of `rows` by its group's head of `shared`."""
+    heads, groups = rows.shape[-3], shared.shape[-3]
+    if groups in (1, heads):
+        return rows @ shared
+    return rows @ shared.index_select(-3, torch.arange(heads, device="cpu") // (heads // groups))
+
+
 def _heads_first(x: Tensor, tokens_first: bool) -> Tensor:
     return x[None] if x.ndim == 2 else x.transpose(-3, -2) if tokens_first else x
-
-
-def _for_each_head(x: Tensor, heads: int) -> Tensor:
-    if x.shape[-3] in (1, heads):
-        return x
-    return x.index_select(-3, torch.arange(heads, device="cpu") // (heads // x.shape[-3]))
 
 
 class _Places:
     """Where the queries and keys are. Its tensors broadcast to (..., H, L, S)."""
 
     def __init__(self, options: Options, L: int, S: int) -> None:
-        self.options = options
+        self.options = take_apart(options)
         self.sequences: Tensor | None = None
         self.rules: list[Tensor] = []
         i = torch.arange(L, device="cpu")[:, None]
@@ -90,15 +133,9 @@ class _Places:
         return (x[self.sequences] if x.shape[0] > 1 else x).transpose(0, 1)[..., None]
 
 
-def _adjust(scores: Tensor, places: _Places) -> Tensor:
-    options, distance, dtype = places.options, places.distance, scores.dtype
-    if "softcap" in options:
-        scores = options["softcap"] * torch.tanh(scores / options["softcap"])
-    if "alibi_slopes" in options:
-        scores = scores - places.by_head("alibi_slopes").to(dtype) * distance.abs().to(dtype)
-    if "bias" in options:
-        scores = scores + _dense_bias(options, distance).to(dtype)
-
+def _rules(places: _Places) -> list[Tensor]:
+    """Return what each option keeps."""
+    options, distance = places.options, places.distance
     rules = list(places.rules)
     left, right = options.get("window", (None, None))
     if left is not None:
@@ -107,14 +144,15 @@ def _adjust(scores: Tensor, places: _Places) -> Tensor:
         rules.append(distance <= (0 if options.get("causal") else right))
     if "mask" in options:
         rules.append(options["mask"])
+    if "mask_rows" in options:
+        rows = options["mask_rows"]
+        rules.append(_schema.DENSE_MASK(rows, options["mask_words"], options["mask_keys"]))
     if "mask_starts" in options:
         starts, ends = options["mask_starts"][..., None], options["mask_ends"][..., None]
         rules.append(((starts <= places.j) & (places.j < ends)).any(-2))
     if "key_mask" in options:
         rules.append(torch.atleast_1d(options["key_mask"])[..., None, None, :].bool())  # type: ignore[no-untyped-call]
-    for keep in rules:
-        scores = torch.where(keep, scores, -math.inf)
-    return scores
+    return rules
 
 
 def _dense_bias(options: Options, distance: Tensor) -> Tensor:
@@ -129,19 +167,19 @@ def _dense_bias(options: Options, distance: Tensor) -> Tensor:
     return bias[..., None, :].expand(*rows, -1).gather(-1, index.expand(*rows, -1))
 
 
-def _softmax(scores: Tensor, sink: Tensor | None) -> tuple[Tensor, Tensor]:
+def _softmax(scores: Tensor, sinks: list[Tensor]) -> tuple[Tensor, Tensor]:
     """Return the weights and the log-sum-exp. A row that sees no key has weights of 0."""
     top = scores.detach().amax(-1, keepdim=True)
-    if sink is not None:
-        top = torch.maximum(top, sink.detach())
+    for sink in sinks:
+        top = torch.maximum(top, sink.detach().amax(-1, keepdim=True))
     is_empty = top == -math.inf
     base = top.masked_fill(is_empty, 0)
-    weights = torch.exp(scores - base)
-    total = weights.sum(-1, keepdim=True)
-    if sink is not None:
-        total = total + torch.exp(sink - base)
+    powers = torch.exp(scores - base)
+    total = powers.sum(-1, keepdim=True)
+    for sink in sinks:
+        total = total + torch.exp(sink - base).sum(-1, keepdim=True)
     total = total.masked_fill(is_empty, 1)
-    return weights / total, (top + total.log())[..., 0]
+    return powers / total, (top + total.log())[..., 0]
 
 
 def gradients(

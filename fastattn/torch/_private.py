@@ -54,7 +54,6 @@ def are_all_transforms_vmap() -> bool:
 # ---- Tensors whose memory does not hold their values
 # They have the type `Tensor`, and no public property tells them apart.
 
-is_zero_tensor = Tensor._is_zerotensor
 has_storage = _C._has_storage
 is_batched = _C._functorch.is_batchedtensor
 is_grad_tracking = _C._functorch.is_gradtrackingtensor

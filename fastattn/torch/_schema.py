@@ -1,4 +1,4 @@
-"""The two custom operators' arguments, and the way between them and a dict of options.
+"""The custom operators' arguments, and the way between them and a dict of options.
 
 Saved graphs hold these operators, so a new argument goes last, with a default.
 """
@@ -86,6 +86,12 @@ BACKWARD = _define(
     "Tensor out, Tensor stats, Tensor d_out, Tensor? d_lse, bool[] wanted, bool? twice=None",
     5,
 )
+
+
+LIBRARY.define("dense_mask(Tensor rows, Tensor words, SymInt keys) -> Tensor")
+
+#: `Mask.to_dense` on a mask's two arrays, for graphs.
+DENSE_MASK = torch.ops.fastattn.dense_mask.default
 
 
 def flatten(options: Options, *own: Any) -> list[Any]:

@@ -7,32 +7,29 @@ PyTorch's own.
 from __future__ import annotations
 
 import math
-import threading
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
-from torch.overrides import handle_torch_function, has_torch_function
+from torch.overrides import handle_torch_function
 
-from .._core import MOST_FEATURES
+from .._core import MOST_FEATURES, are_fusable
 from . import _private
 from ._bypass import (
     PLAIN_TYPES,
     is_exporting_onnx,
     is_only_mapped,
     is_transformed,
+    is_watched,
 )
-from ._dispatch import attend, autocast
-from ._kernel import FLOATS, FUSED, FUSES_GROUPS, UNFUSED, Options
-from ._quick import attend_quickly
+from ._dispatch import attend, attend_directly, autocast, is_causal_bias
+from ._kernel import FLOATS, FUSED, UNFUSED, Options, broadcast
 
 _NUMBERS = (float, int)
 _MOST_AXES = 35  # the extension's 32 batch axes, and three more
-_SWAP = threading.RLock()
 
 
 def scaled_dot_product_attention(
@@ -84,38 +81,18 @@ def scaled_dot_product_attention(
     result = serve(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if result is not None:
         return result
-    arguments: tuple[Any, ...] = (query, key, value, attn_mask, dropout_p, is_causal)
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
     keywords: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
-    if functional.scaled_dot_product_attention is _OURS and has_torch_function(arguments[:4]):
-        return _hand_to_subclass(arguments, keywords)
-    return _THEIRS(*arguments, **keywords)
+    # Other subclasses answer to PyTorch's function, but this one to whatever is in its place.
+    if is_causal_bias(attn_mask) and functional.scaled_dot_product_attention is _OURS:
+        return handle_torch_function(_OURS, (attn_mask,), *arguments, **keywords)  # type: ignore[no-any-return]
+    return _private.native_sdpa(*arguments, **keywords)
 
 
 _OURS: Any = scaled_dot_product_attention
-_THEIRS = _private.native_sdpa
 
 # TorchScript takes this function for PyTorch's, so a scripted module needs no Python to run.
 _private.register_script_builtin(_OURS, "aten::scaled_dot_product_attention")
-
-
-def _hand_to_subclass(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
-    """Hand a call over while this function stands in the place of PyTorch's.
-
-    Some subclasses and modes, such as jagged tensors, answer only to PyTorch's function. Others,
-    such as CausalBias, answer only to whatever is in its place. For this call the two are made one.
-    """
-    if is_dynamo_compiling():
-        if any(c.__name__ == "CausalBias" for c in type(arguments[3]).__mro__):
-            return handle_torch_function(_OURS, arguments[:4], *arguments, **keywords)  # type: ignore[no-any-return]
-        return _THEIRS(*arguments, **keywords)
-    with _SWAP:
-        before = functional.scaled_dot_product_attention
-        functional.scaled_dot_product_attention = _THEIRS
-        try:
-            return _THEIRS(*arguments, **keywords)
-        finally:
-            if functional.scaled_dot_product_attention is _THEIRS:
-                functional.scaled_dot_product_attention = before
 
 
 def serve(
@@ -145,12 +122,16 @@ def serve(
         options["precision"] = precision
     if dropout:
         options["dropout"] = dropout
-    elif (result := attend_quickly(q, k, v, mask, options, grouped)) is not None:
-        return result
+    if not _may_fuse():  # whoever picks PyTorch's plain backend wants its arithmetic
+        return None
+    is_simple = not (dropout or is_watched() or _private.is_any_autocast_enabled())
+    if is_simple and are_fusable(PLAIN_TYPES, q, k, v, mask, grouped):
+        if mask is not None:
+            options["mask" if mask.dtype is torch.bool else "bias"] = mask
+        return attend_directly(q, k, v, options, FUSED)  # type: ignore[no-any-return]
 
     tensors = [q, k, v] if mask is None else [q, k, v, mask]
-    # Whoever picks PyTorch's plain backend wants its arithmetic.
-    if not (_are_dense_on_cpu(tensors) and _may_fuse()) or is_exporting_onnx():
+    if not _are_dense_on_cpu(tensors) or is_exporting_onnx():
         return None
     if is_transformed() and not is_only_mapped():
         return None
@@ -194,6 +175,7 @@ def _serve(
     v: Tensor,
     mask: Tensor | None = None,
 ) -> Tensor | None:
+    """Check what PyTorch would, on sizes that may be symbolic, and see which kernel it picks."""
     dtype = q.dtype
     if not (dtype is k.dtype is v.dtype and dtype in FLOATS):
         return None
@@ -207,7 +189,7 @@ def _serve(
         len(q_shape) == len(k_shape) == 4
         and k_shape == v_shape
         and q_shape[0] == k_shape[0]
-        and (q_shape[1] == k_shape[1] or (grouped and FUSES_GROUPS))
+        and (q_shape[1] == k_shape[1] or grouped)
     )
     if not fused:
         q, k, v = _share_heads(q, k, v)
@@ -218,7 +200,7 @@ def _serve(
         rank = len(shape)
         if (
             kind not in (torch.bool, torch.float32, dtype)
-            or _broadcast(shape, scores) != scores
+            or broadcast(shape, scores) != scores
             or (rank < 2 and len(q_shape) == 4)
         ):
             return None
@@ -242,25 +224,13 @@ def _scores(
     ):
         return None
     if grouped:
-        if q[-3] % k[-3] or q[-3] % v[-3] or _broadcast(k[-3:-2], v[-3:-2]) is None:
+        if q[-3] % k[-3] or q[-3] % v[-3] or broadcast(k[-3:-2], v[-3:-2]) is None:
             return None
         k, v = (*k[:-3], 1, *k[-2:]), (*v[:-3], 1, *v[-2:])
-    heads = _broadcast(q[:-2], k[:-2])
-    if heads is None or _broadcast(heads, v[:-2]) is None:
+    heads = broadcast(q[:-2], k[:-2])
+    if heads is None or broadcast(heads, v[:-2]) is None:
         return None
     return (*heads, q[-2], k[-2])
-
-
-def _broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:
-    if len(a) > len(b):
-        a, b = b, a
-    shape = list(b)
-    for axis, size in enumerate(a, len(b) - len(a)):
-        if size != 1:
-            if shape[axis] != 1 and shape[axis] != size:
-                return None
-            shape[axis] = size
-    return tuple(shape)
 
 
 def _share_heads(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:

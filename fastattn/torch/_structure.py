@@ -65,7 +65,7 @@ def _part(name: str, x: Any) -> Tensor:
 
 
 def put_together(lent: dict[str, Any], options: dict[str, Any], k: Tensor) -> None:
-    """Undo `take_apart` in `lent`, which is `options` with DLPack capsules for its tensors."""
+    """Undo `take_apart` in `lent`, which is `options` with its tensors borrowed."""
     if lent.pop("relative", False):
         lent["bias"] = RelativeBias._from_parts(lent["bias"])
     elif "by_column" in lent:

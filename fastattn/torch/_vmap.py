@@ -8,25 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._options import ARRAY_AXES
 from ._bypass import is_tensor
-from ._kernel import Options
+from ._kernel import LEARNED, Options
 from ._private import add_batch_dim, below_vmap, unwrap_batched, vmap_level_and_size
 from ._schema import BACKWARD, FORWARD, flatten, of_backward, of_forward
 
 # How many axes each option has after the batch axes.
-_TAILS = {
-    "bias": 3,
-    "by_column": 3,
-    "mask": 3,
-    "mask_rows": 3,
-    "mask_starts": 3,
-    "mask_ends": 3,
-    "key_mask": 1,
-    "sinks": 1,
-    "alibi_slopes": 1,
-    "q_offset": 0,
-    "kv_lengths": 0,
-}
+_TAILS = ARRAY_AXES | dict.fromkeys(("by_column", "mask_rows", "mask_starts", "mask_ends"), 3)
 
 
 def as_kernel(operator: Any, rule: Callable[[Sequence[_Input]], Any]) -> Callable[..., Any]:
@@ -81,7 +70,7 @@ def backward(inputs: Sequence[_Input]) -> Any:
     if call.is_headless:
         by_row = [x if x is None else x.unsqueeze(call.head_axis) for x in by_row]
     operands = [call.operand(x, True) for x in (q, k, v)]
-    results = BACKWARD(*operands, *flatten(call.options(("bias", "sinks")), *by_row, wanted, twice))
+    results = BACKWARD(*operands, *flatten(call.options(LEARNED), *by_row, wanted, twice))
     sources: tuple[Any, ...] = q, k, v, options.get("bias"), options.get("sinks")
     pairs = zip(results, sources, strict=True)
     return _mapped([d if d is None else d.reshape(x.count, *x.shape) for d, x in pairs])

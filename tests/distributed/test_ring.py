@@ -19,8 +19,9 @@ torch = pytest.importorskip("torch")
 import torch.distributed as dist  # noqa: E402
 from ranks import GROUPS, Ranks  # noqa: E402
 
-from fastattn.torch import _ring_passes, attention, ring_attention  # noqa: E402
-from fastattn.torch._ring_blocks import Schedule  # noqa: E402
+from fastattn.torch import attention, ring_attention  # noqa: E402
+from fastattn.torch._ring import _passes  # noqa: E402
+from fastattn.torch._ring._schedule import Schedule  # noqa: E402
 
 pytestmark = linux_only
 ROOT = Path(__file__).parents[2]
@@ -193,10 +194,10 @@ def test_the_schedule_computes_and_sends_only_what_is_seen():
 def on_rank_watch():
     """Return the order of receiving and computing, and the most foreign keys held at once."""
     events, arrived, held = [], [], []
-    receive, compute = dist.irecv, _ring_passes._state
+    receive, compute = dist.irecv, _passes._state
 
     def receiving(x, source, group, tag):
-        if tag == _ring_passes.KEYS_TAG:
+        if tag == _passes.KEYS_TAG:
             events.append("receive")
             arrived.append(weakref.ref(x.untyped_storage()))
             held.append(sum(storage() is not None for storage in arrived))
@@ -209,7 +210,7 @@ def on_rank_watch():
     x = torch.ones(2, 10, 4, requires_grad=True)
     with (
         mock.patch.object(dist, "irecv", receiving),
-        mock.patch.object(_ring_passes, "_state", computing),
+        mock.patch.object(_passes, "_state", computing),
     ):
         out = ring_attention(x, x, x)
         order = list(events)
@@ -284,7 +285,7 @@ def test_without_a_process_group():
 
 def on_rank_break(when, how):
     """Rank 1 fails in its second kernel call. The others catch their errors, and stay alive."""
-    calls, original = itertools.count(1), getattr(_ring_passes._kernel, when)
+    calls, original = itertools.count(1), getattr(_passes._kernel, when)
 
     def failing(*arguments):
         if dist.get_rank() == 1 and next(calls) == 2:
@@ -295,7 +296,7 @@ def on_rank_break(when, how):
 
     x = torch.ones(2, 10, 4, requires_grad=True)
     try:
-        with mock.patch.object(_ring_passes._kernel, when, failing):
+        with mock.patch.object(_passes._kernel, when, failing):
             # With this window a rank hears only from the one before, so the news must be passed on.
             for _ in range(2):
                 ring_attention(x, x, x, window=(3, 0)).sum().backward()

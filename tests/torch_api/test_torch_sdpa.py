@@ -180,13 +180,11 @@ def test_jagged_tensors_while_it_is_in_the_place_of_pytorchs(monkeypatch):
     assert torch.nn.functional.scaled_dot_product_attention is ours
 
 
-@pytest.mark.parametrize("looked_up", ["on import", "in the call"])
-def test_a_subclass_finds_the_function_that_it_knows(looked_up, monkeypatch):
+def test_a_subclass_is_called_by_pytorchs_function(monkeypatch):
     class Knows(torch.Tensor):
         @classmethod
         def __torch_function__(cls, function, types, args=(), kwargs=None):
-            now = torch.nn.functional.scaled_dot_product_attention
-            return function is (theirs if looked_up == "on import" else now)
+            return function is theirs
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", ours)
     q = randn(1, 2, 5, 8)

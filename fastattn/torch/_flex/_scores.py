@@ -17,9 +17,8 @@ from ..._mask import Mask
 from ..._mask_lines import read_columns
 from .. import _private
 from .._bypass import is_transformed
-from .._dispatch import _check_tensors, attend
+from .._dispatch import attend, check_tensors
 from .._kernel import result_type, sums_type
-from .._schema import LIBRARY
 from ._blocks import Sizes
 from ._evaluate import Mod, modified_scores, without_autocast
 from ._graph import Graph
@@ -29,20 +28,6 @@ from ._trace import trace_score_mod
 _BLOCK_SCORES = 1 << 20  # what a block aims for, so that its temporary arrays stay in the cache
 _TRACED_BLOCK_SCORES = 1 << 24  # a traced graph has a copy of the code for each block
 _FEWEST_ROWS = 64  # of a block, over all the heads that share keys: fewer multiply slowly
-
-LIBRARY.define("dense_mask(Tensor rows, Tensor words, SymInt keys) -> Tensor")
-
-
-def _dense_mask(rows: Tensor, words: Tensor, keys: int) -> Tensor:
-    return torch.from_numpy(Mask._from_parts(rows, words, (*rows.shape[:-1], keys)).to_dense())
-
-
-def _dense_mask_shape(rows: Tensor, words: Tensor, keys: int) -> Tensor:
-    return rows.new_empty((*rows.shape[:-1], keys), dtype=torch.bool)
-
-
-LIBRARY.impl("dense_mask", _dense_mask, "CPU")
-torch.library.register_fake("fastattn::dense_mask", _dense_mask_shape, lib=LIBRARY)
 
 
 def _kept(mask: Mask, where: list[slice], S: int) -> tuple[Tensor | None, Tensor]:
@@ -196,7 +181,7 @@ def attend_by_blocks(
 ) -> list[Tensor]:
     """Return the result, the log-sum-exp and, `with_max`, each row's largest score, unrounded."""
     if is_transformed():
-        _check_tensors(q, k, v, {})  # so that a refusal names these, and not a block's bias
+        check_tensors(q, k, v, {})  # so that a refusal names these, and not a block's bias
     dtype = sums_type(result_type(q, k, v))
     q, k, v = (x.to(dtype) for x in (q, k, v))
     (B, H, L, _), (_, Hkv, S, _) = q.shape, k.shape

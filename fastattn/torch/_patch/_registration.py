@@ -1,4 +1,4 @@
-"""`patch`, which puts the stand-ins of `_aten` into PyTorch's dispatcher, and takes them out.
+"""`patch`, which puts the stand-ins of `_stand_ins` into PyTorch's dispatcher, and takes them out.
 
 Replacing Python's names would miss code that has already imported them, and the fused layers, which
 call attention from C++. It would also leave our operator in every graph that is saved meanwhile.
@@ -13,10 +13,11 @@ from typing import Any, Self
 
 import torch
 
-from .. import _core
-from .._types import Precision
-from . import _aten, _private
-from ._private import hide_from_compiler
+from ... import _core
+from ..._types import Precision
+from .. import _private
+from .._private import hide_from_compiler
+from . import _stand_ins
 
 
 class Patch:
@@ -110,9 +111,9 @@ class _Patches:
         library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
         # PyTorch has no kernel under these keys, so nothing is overwritten. A kernel under "CPU"
         # would tell tracers that the operator has no decomposition there, and they would keep it.
-        library.impl(_aten.SDPA, _sdpa_with_autograd, "AutogradCPU")  # type: ignore[no-untyped-call]
-        library.impl(_aten.SDPA, _sdpa_without_autograd, "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
-        for operator, stand_in in _aten.KERNELS.items():
+        library.impl(_stand_ins.SDPA, _sdpa, "AutogradCPU")  # type: ignore[no-untyped-call]
+        library.impl(_stand_ins.SDPA, _sdpa_without_autograd, "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
+        for operator, stand_in in _stand_ins.KERNELS.items():
             kernel = hide_from_compiler(_above_the_backend(operator, stand_in))
             library.impl(operator, kernel, "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
         self._library = library
@@ -123,7 +124,7 @@ _PATCHES = _Patches()
 
 
 def _forget_routes() -> None:
-    for operator in _aten.SDPA, *_aten.KERNELS:
+    for operator in _stand_ins.SDPA, *_stand_ins.KERNELS:
         _private.forget_routes(operator)
 
 
@@ -141,27 +142,24 @@ def _count(held: tuple[Patch, ...]) -> None:
 
 
 @hide_from_compiler
-def _sdpa_with_autograd(*arguments: Any, **keywords: Any) -> Any:
-    return _sdpa(_aten.SDPA.decompose, arguments, keywords)
+def _sdpa(*arguments: Any, keys: Any = None, **keywords: Any) -> Any:
+    held = _PATCHES.held
+    if held and (result := _stand_ins.sdpa(held[-1].precision, *arguments, **keywords)) is not None:
+        _count(held)
+        return result
+    before, _THREAD.handed_over = _THREAD.handed_over, True
+    try:
+        if keys is None:
+            return _stand_ins.SDPA.decompose(*arguments, **keywords)
+        return _private.below_backend_select(_stand_ins.SDPA, keys, *arguments, **keywords)
+    finally:
+        _THREAD.handed_over = before
 
 
 @hide_from_compiler
 def _sdpa_without_autograd(keys: Any, *arguments: Any, **keywords: Any) -> Any:
     """Under `inference_mode`, no autograd kernel runs."""
-    theirs = functools.partial(_private.below_backend_select, _aten.SDPA, keys)
-    return _sdpa(theirs, arguments, keywords)
-
-
-def _sdpa(theirs: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
-    held = _PATCHES.held
-    if held and (result := _aten.sdpa(held[-1].precision, *arguments, **keywords)) is not None:
-        _count(held)
-        return result
-    before, _THREAD.handed_over = _THREAD.handed_over, True
-    try:
-        return theirs(*arguments, **keywords)
-    finally:
-        _THREAD.handed_over = before
+    return _sdpa(*arguments, keys=keys, **keywords)
 
 
 def _above_the_backend(operator: Any, stand_in: Callable[..., Any]) -> Callable[..., Any]:
@@ -170,12 +168,12 @@ def _above_the_backend(operator: Any, stand_in: Callable[..., Any]) -> Callable[
     @functools.wraps(stand_in)
     def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
         if held := _PATCHES.held:
-            is_fused = operator is _aten.FUSED
-            may_train = is_fused and (_THREAD.handed_over or _aten.may_be_differentiated())
+            is_fused = operator is _stand_ins.FUSED
+            may_train = is_fused and (_THREAD.handed_over or _stand_ins.may_be_differentiated())
             precision = "highest" if may_train else held[-1].precision
             if (results := stand_in(precision, *arguments, **keywords)) is not None:
                 # A compiled graph calls the fused operator directly.
-                if operator is _aten.MULTI_HEAD or (is_fused and _THREAD.handed_over):
+                if operator is _stand_ins.MULTI_HEAD or (is_fused and _THREAD.handed_over):
                     _count(held)
                 return results
         return _private.below_backend_select(operator, keys, *arguments, **keywords)

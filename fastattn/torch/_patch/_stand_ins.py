@@ -20,11 +20,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from . import _kernel, _private
-from ._autograd import unbroadcast
-from ._bypass import are_plain, is_transformed
-from ._kernel import FLOATS, Options
-from ._sdpa import serve
+from .. import _kernel, _private
+from .._autograd import unbroadcast
+from .._bypass import are_plain, is_transformed
+from .._kernel import FLOATS, Options
+from .._sdpa import serve
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 FUSED = _private.FUSED_SDPA
@@ -48,21 +48,15 @@ def sdpa(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     # A mode or a transform sees PyTorch's operators, as it would without the patch.
-    if _private.dispatch_mode_count() or is_transformed() or _may_be_repeated(dropout_p):
+    if _private.dispatch_mode_count() or is_transformed():
         return None
-    if precision != "highest" and _private.is_in_function_forward():
-        precision = "highest"
+    # A checkpoint may run this call twice, and only once under the patch. Both runs must save the
+    # same tensors and drop the same weights, so both take PyTorch's route.
+    if _private.has_saved_tensor_hooks() or (
+        dropout_p and (_private.is_in_function_forward() or _private.is_in_backward())
+    ):
+        return None
     return serve(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision)
-
-
-def _may_be_repeated(dropout: float) -> bool:
-    """Whether a checkpoint may run this call twice, and only once under the patch.
-
-    Both runs must save the same tensors and drop the same weights, so both take PyTorch's route.
-    """
-    if _private.has_saved_tensor_hooks():
-        return True
-    return bool(dropout) and (_private.is_in_function_forward() or _private.is_in_backward())
 
 
 def may_be_differentiated() -> bool:
@@ -157,7 +151,7 @@ def _are_alike(*tensors: Tensor) -> bool:
     return (
         dtype in FLOATS
         and are_plain(tensors)
-        and all(x.dtype is dtype and x.layout == torch.strided and x.numel() for x in tensors)
+        and all(x.dtype is dtype and x.numel() for x in tensors)
     )
 
 
@@ -179,7 +173,8 @@ def multi_head(
 ) -> tuple[Tensor, None] | None:
     if need_weights or not (
         x is key is value
-        and _are_alike(x, qkv_weight, qkv_bias, out_weight, out_bias)
+        and x.layout == torch.strided
+        and _are_alike(x.values() if x.is_nested else x, qkv_weight, qkv_bias, out_weight, out_bias)
         and x.ndim == 3
         and heads > 0
         and width % heads == 0

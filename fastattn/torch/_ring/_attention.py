@@ -1,20 +1,21 @@
-"""Attention over one sequence whose tokens lie on several ranks: the call and its checks."""
+"""`ring_attention`: the call, and the checks on which all ranks must agree."""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._arguments import check_inputs, convert
-from ._dispatch import attend, autocast
-from ._kernel import Options
-from ._ring_blocks import Schedule
-from ._ring_passes import NO_KEYS, Differentiable, Ring, token_axis
-from ._ring_peers import Peers
+from ..._types import Layout, Precision
+from .._arguments import check_inputs, convert
+from .._dispatch import attend, autocast
+from .._kernel import Options
+from ._passes import NO_KEYS, Differentiable, Ring, token_axis
+from ._peers import Peers
+from ._schedule import Schedule
 
 _Array = Tensor | Sequence[Any] | float
 
@@ -32,8 +33,8 @@ def ring_attention(
     softcap: float | None = None,
     alibi_slopes: _Array | None = None,
     sinks: _Array | None = None,
-    layout: Literal["HLD", "LHD"] = "HLD",
-    precision: Literal["highest", "high", "low"] = "highest",
+    layout: Layout = "HLD",
+    precision: Precision = "highest",
 ) -> Tensor:
     """Compute self-attention over one sequence that is spread across ranks, with autograd.
 

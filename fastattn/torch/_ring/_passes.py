@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from . import _kernel
-from ._kernel import Options
-from ._ring_blocks import Block, Schedule, shifted
-from ._ring_peers import GRADIENTS_TAG, KEYS_TAG, Peers, Transfer
+from .. import _kernel
+from .._kernel import Options
+from ._peers import GRADIENTS_TAG, KEYS_TAG, Peers, Transfer
+from ._schedule import Block, Schedule, shifted
 
 # A call with these checks everything, and gives the state before the first key: only the sinks.
 NO_KEYS: Options = {"kv_lengths": 0, "q_offset": 0}

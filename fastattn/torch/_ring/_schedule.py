@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ._kernel import Options
+from .._kernel import Options
 
 
 class Run(NamedTuple):
