@@ -1,7 +1,6 @@
 """What the tests of fastattn.torch and fastattn.transformers share."""
 
 import contextlib
-import inspect
 import io
 from unittest import mock
 
@@ -43,20 +42,12 @@ SMALL = {
 }
 
 
-def served_class(name):
-    """Return a model's class, or skip the test if this Transformers keeps it from us."""
-    import transformers
-
-    kind = getattr(transformers, name, None)
-    if kind is None or not hasattr(inspect.getmodule(kind), "ALL_ATTENTION_FUNCTIONS"):
-        pytest.skip(f"this Transformers has no {name} that uses the attention interface")
-    return kind
-
-
 def small_model(name, attention="fastattn", **changes):
     """Return a model of `SMALL` in evaluation mode, with the same weights each time."""
+    import transformers
+
     kind, settings = SMALL[name]
-    kind = served_class(kind)
+    kind = getattr(transformers, kind)
     torch.manual_seed(0)
     return kind(kind.config_class(**settings | changes, attn_implementation=attention)).eval()
 

@@ -22,6 +22,7 @@ from torch.autograd import forward_ad
 from torch.jit import _trace
 from torch.jit._builtins import _register_builtin
 from torch.nn.attention import flex_attention
+from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -249,3 +250,41 @@ def add_dq_write_order(mask: Any, dq_kv_order: bool) -> None:
 
 
 # ---- Transformers
+
+# A mask that is filled in only when it is read is a wrapper subclass, as in PyTorch's guide to
+# `__torch_dispatch__`. None of that guide's names is public.
+
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+no_torch_function = _C._disabled_torch_function_impl
+tree_map_only = _pytree.tree_map_only
+
+
+def may_write(operator: Any) -> bool:
+    """Whether an operator changes an argument, or returns a view through which others may."""
+    return bool(operator.is_view or operator._schema.is_mutable)
+
+
+def storage_users(x: Tensor) -> int:
+    """Return how many tensors share the memory of `x`. A cache overwrites only what none shows."""
+    return _C._storage_Use_Count(x.untyped_storage()._cdata)
+
+
+def is_making_graph() -> bool:
+    """Whether a compiler is tracing a function that Dynamo left whole, or it runs for real."""
+    keys = _C._TorchDispatchModeKey
+    return any(_C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether `module.compile()` was called, or its `forward` was replaced by a compiled one."""
+    is_replaced = hasattr(module.forward, "_torchdynamo_orig_callable")
+    return is_replaced or module._compiled_call_impl is not None
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    """Return a module's forward hooks, which have a public way in and none to list them."""
+    return list(module._forward_hooks.values())
+
+
+#: Checks a tensor's value inside a compiled graph. `torch._check` takes only sizes.
+assert_in_graph = torch._assert_async

@@ -12,7 +12,7 @@ except ModuleNotFoundError as _error:
         name=_error.name,
     ) from _error
 
-from ._cache import FastattnCache
+from ._cache.cache import FastattnCache
 from ._register import register
 
 __all__ = ["FastattnCache", "register"]

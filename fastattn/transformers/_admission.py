@@ -8,16 +8,23 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any, NoReturn
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ._masks import SUPPORTS_SDPA
-from ._names import PRECISIONS, is_from_library
+from ..torch._private import forward_hooks
+from . import _tables
+from ._calls import watch_calls
+from ._masks.create import SUPPORTS_SDPA
+from ._names import PRECISIONS, is_from_library, is_ours
 from ._wrapping import wrap
 from .adapters import adapt
+
+# The configurations of parts of larger models, by id. A model is admitted before its parts are
+# built, and a part that never reaches us is no reason to refuse the whole.
+_PARTS: weakref.WeakValueDictionary[int, PreTrainedConfig] = weakref.WeakValueDictionary()
 
 
 def guard_models() -> None:
@@ -25,43 +32,13 @@ def guard_models() -> None:
     wrap(PreTrainedModel, "get_correct_attn_implementation", _choose)
     wrap(PreTrainedModel, "set_attn_implementation", _switch)
     wrap(PreTrainedModel, "post_init", _finish)
-    wrap(PreTrainedModel, "__getstate__", _save)
-    wrap(PreTrainedModel, "__setstate__", _load)
-
-
-class _Registration:
-    """Calls `register` in the process that unpickles it.
-
-    Transformers makes no mask for a name that it does not know, so MPNet would attend to padding.
-    """
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from ._register import register  # which imports this file
-
-        return register, ()
-
-    def __deepcopy__(self, memo: object) -> _Registration:
-        return self
-
-
-def _save(original: Callable[..., Any], model: PreTrainedModel) -> Any:
-    state = original(model)
-    is_ours = getattr(state.get("config"), "_attn_implementation", None) in PRECISIONS
-    return state | {"_fastattn": _Registration()} if is_ours else state
-
-
-def _load(original: Callable[..., None], model: PreTrainedModel, state: Any) -> None:
-    original(model, state)
-    if "_fastattn" in state:
-        del model._fastattn
-        for judge in _judges(model):
-            adapt(judge, model)
 
 
 def _choose(original: Callable[..., str], model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
     name = original(model, *args, **kwargs)
+    _PARTS.update({id(x): x for x in _with_subconfigs(model.config) if x is not model.config})
     if name in PRECISIONS:
-        _admit(model, name)
+        admit(model, name)
     return name
 
 
@@ -85,12 +62,12 @@ def _switch(
             adapt(judge, part)
     try:
         original(model, attn_implementation, *args, **kwargs)
-        switched = [part for part in parts if part.config._attn_implementation in PRECISIONS]
+        switched = [part for part in parts if is_ours(part)]
         if not switched or _never_reaches_us(model):
             _refuse(type(model), names[0])
         # Transformers asks only the first of the parts that share a configuration.
         for part in switched:
-            _admit(part, part.config._attn_implementation)
+            admit(part, part.config._attn_implementation)
     except BaseException:
         for config, name in before:
             config._attn_implementation_internal = name
@@ -101,52 +78,15 @@ def _finish(
     original: Callable[..., None], model: PreTrainedModel, *args: Any, **kwargs: Any
 ) -> None:
     original(model, *args, **kwargs)
-    name = model.config._attn_implementation
-    if name in PRECISIONS and not _is_being_built_as_a_part(model) and _never_reaches_us(model):
-        _refuse(type(model), name)
-
-
-def _is_being_built_as_a_part(model: PreTrainedModel) -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        owner = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
-        if isinstance(owner, PreTrainedModel) and owner is not model:
-            return True
-        frame = frame.f_back
-    return False
+    if is_ours(model) and id(model.config) not in _PARTS and _never_reaches_us(model):
+        _refuse(type(model), model.config._attn_implementation)
 
 
 def _never_reaches_us(model: PreTrainedModel) -> bool:
     """Transformers passes a whole source file if any one of its layers uses the interface."""
-    kinds: set[Any] = {type(layer) for layer in model.modules()}
-    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
-    if any(map(_uses_interface, kinds)) or any(
-        adapt(x, part) for part in parts for x in _judges(part)
-    ):
-        return False
-    attentions = [kind for kind in kinds if kind.__name__.endswith("Attention")]
-    return bool(attentions) and all(map(is_from_library, attentions))
-
-
-@functools.cache
-def _uses_interface(kind: type) -> bool:
-    methods = (
-        inspect.unwrap(x)
-        for base in kind.__mro__
-        if base is not PreTrainedModel  # which only checks names against the interface
-        for x in vars(base).values()
-        if inspect.isfunction(x)
-    )
-    codes = (getattr(method, "__code__", None) for method in methods)
-    return any(code and "ALL_ATTENTION_FUNCTIONS" in code.co_names for code in codes)
-
-
-def _file_uses_interface(judge: type) -> bool:
-    """Transformers searches a file for one wording, which ModernBERT's, for one, once lacked."""
-    source = sys.modules.get(judge.__module__)
-    members = vars(source).items() if source and is_from_library(judge) else ()
-    layers = [x for name, x in members if name.endswith("Attention") and isinstance(x, type)]
-    return bool(layers) and all(map(_uses_interface, layers))
+    names = {type(layer).__name__ for layer in model.modules()}
+    attentions = {name for name in names if name.endswith("Attention")}
+    return bool(attentions) and attentions.issubset(_tables.OWN_ATTENTION)
 
 
 def _requested(request: Any) -> list[Any]:
@@ -169,19 +109,21 @@ def _judges(model: PreTrainedModel) -> list[type[PreTrainedModel]]:
     return [kind for kind in family if is_from_library(kind)] or family[:1]
 
 
-def _admit(model: PreTrainedModel, name: str) -> None:
+def admit(model: PreTrainedModel, name: str) -> None:
+    """Make a model ready for us, or raise ValueError."""
     for judge in _judges(model):
         if adapt(judge, model):
             continue
-        if not (judge._can_set_attn_implementation() or _file_uses_interface(judge)):
+        if not judge._can_set_attn_implementation():
             _refuse(type(model), name)
         _close_tables(model, judge, name)
+    watch_calls(type(model))
     kind = type(model.config)
     SUPPORTS_SDPA[kind] = SUPPORTS_SDPA.get(kind, True) and bool(model._supports_sdpa)
     if (
         not getattr(model, "_can_record_outputs", None)
         and "output_attentions" in inspect.signature(model.forward).parameters
-        and _refuse_empty_attentions not in model._forward_hooks.values()
+        and _refuse_empty_attentions not in forward_hooks(model)
     ):
         model.register_forward_hook(_refuse_empty_attentions)
 
@@ -215,8 +157,11 @@ def _refuse(kind: type, name: str, /, *_: Any, **__: Any) -> NoReturn:
 
 
 def _refuse_empty_attentions(model: PreTrainedModel, inputs: Any, output: Any) -> None:
-    """Some models, such as Falcon, collect weights without asking their attention for any."""
-    if model.config._attn_implementation in PRECISIONS and isinstance(output, dict | tuple):
+    """Some models, such as Falcon, collect weights without asking their attention for any.
+
+    Pickled models name this function.
+    """
+    if is_ours(model) and isinstance(output, dict | tuple):
         for layers in output.values() if isinstance(output, dict) else output:
             if isinstance(layers, tuple) and layers and all(x is None for x in layers):
                 raise ValueError(

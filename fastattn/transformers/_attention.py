@@ -12,15 +12,19 @@ from transformers.utils import output_capturing
 from .._biases import RelativeBias
 from ..torch._dispatch import attend
 from ..torch._kernel import Options
+from ..torch._private import forward_hooks
 from ..torch._structure import take_apart
-from ._batching import BATCH_KEYWORDS, attend_to_batch
-from ._compiled import carried_options
-from ._documents import find_documents, is_tower
-from ._keywords import HARMLESS, callers_bounds, check_unknown
-from ._lazy import Deferred, LazyMask
-from ._names import descends_from_library
-from ._quick import attend_quickly
-from ._stored import attend_in_place
+from . import _tables
+from ._cache.batching import BATCH_KEYWORDS, attend_to_batch
+from ._cache.stored import attend_in_place
+from ._deferred import Deferred
+from ._keywords import HARMLESS, check_unknown
+from ._masks.compiled import carried_options
+from ._masks.create import SUPPORTS_SDPA
+from ._masks.documents import as_options, find_documents, read_bounds
+from ._masks.lazy import LazyMask
+from ._names import is_from_library, is_tower
+from ._running import note, running, running_bounds
 from ._weights import attention_with_weights, dense_bias
 
 #: A `position_bias` that adds nothing, for layers that would make one of zeros in place of None.
@@ -49,6 +53,7 @@ def attention(
 
     `sliding_window` is for implementations that take no mask. "eager" and "sdpa" never read it.
     """
+    note("attention")
     options: Options = {}
     if scaling is not None:
         options["scale"] = scaling if type(scaling) is float else _number("scaling", scaling)
@@ -84,22 +89,17 @@ def attention(
             )
         return attend_to_batch(module, query, key, value, options, kwargs), None
 
-    if type(attention_mask) is not LazyMask and query.shape[-2] > 1:
-        if attention_mask is None and _is_causal(module, is_causal):
-            # The first query is at position 0, since a static cache is longer than its contents.
-            options.update(causal=True, q_offset=0)
-        if not has_bounds:
-            kwargs = _dropped_bounds(module)
-            has_bounds = bool(kwargs)
-    if has_bounds and not _holds_bounds(attention_mask, kwargs.get("cu_seq_lens_q")):
-        B, L, S = query.shape[0], query.shape[-2], key.shape[-2]
-        documents = find_documents(kwargs, getattr(module, "config", None), B, L, S)
-        if documents is not None:
-            options["mask_starts"], options["mask_ends"] = (x[:, None, :, None] for x in documents)
+    if attention_mask is None and query.shape[-2] > 1 and _is_causal(module, is_causal):
+        # The first query is at position 0, since a static cache is longer than its contents.
+        options.update(causal=True, q_offset=options.get("q_offset", 0))
+    if has_bounds or running.packed is not None:
+        options.update(_keep_documents_apart(module, query, key, attention_mask, kwargs))
 
     if output_attentions or _weights_are_collected(module):
         _add_mask(options, attention_mask, query, key)
-        out, weights = attention_with_weights(query, _plain(key), _plain(value), options, row_sinks)
+        out, weights = attention_with_weights(
+            module, query, _plain(key), _plain(value), options, row_sinks
+        )
         return out.transpose(1, 2).contiguous(), weights
     if (
         is_dynamo_compiling()
@@ -115,9 +115,6 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, row_sinks: Tensor | None, options: Options
 ) -> Tensor:
     _add_mask(options, mask, q, k)
-    served = attend_quickly(q, k, v, options) if row_sinks is None else None
-    if served is not None:
-        return served
     if isinstance(k, Deferred) or isinstance(v, Deferred):
         paged: Tensor | None = attend_in_place(q, k, v, options) if row_sinks is None else None
         if paged is not None:
@@ -189,39 +186,49 @@ def _add_mask(options: Options, mask: Tensor | None, query: Tensor, key: Tensor)
         options["bias"] = mask
 
 
-def _dropped_bounds(module: torch.nn.Module) -> dict[str, Any]:
-    """Return the caller's bounds, in a model that neither passes them on nor has a mask of ours."""
-    keywords = {} if is_dynamo_compiling() else callers_bounds()
-    if not keywords:
-        return keywords
-    is_packed = any(len(keywords[name]) > 2 for name in _BOUNDS if keywords.get(name) is not None)
-    # A checkpoint would repeat this call when the caller is gone.
-    if is_packed and module.training and not is_tower(getattr(module, "config", None)):
-        raise ValueError(
-            f"{type(module).__name__} is not given cu_seq_lens_q, so it cannot be trained on "
-            "packed documents: pass them as a batch"
-        )
-    return keywords
+def _keep_documents_apart(
+    module: torch.nn.Module, q: Tensor, k: Tensor, mask: Tensor | None, keywords: dict[str, Any]
+) -> Options:
+    """Return the options for the bounds of packed documents, unless the mask holds them."""
+    config, held = getattr(module, "config", None), getattr(mask, "bounds", None)
+    bounds = read_bounds(keywords, config)
+    if bounds is None and held is None:  # the model may have dropped them, and made its own mask
+        bounds = running_bounds(config)
+        # A checkpoint would repeat this call when the model's has ended.
+        if bounds is not None and module.training and not is_dynamo_compiling():
+            raise ValueError(
+                f"{type(module).__name__} is not given cu_seq_lens_q, so it cannot be trained on "
+                "packed documents: pass them as a batch"
+            )
+    if bounds is None or (held is not None and _are_one(held, bounds[0])):
+        return {}
+    note("bounds")
+    padding = mask.options.get("key_mask") if isinstance(mask, LazyMask) else None
+    return as_options(find_documents(bounds, q.shape[0], q.shape[-2], k.shape[-2], padding))
 
 
-def _holds_bounds(mask: Tensor | None, bounds: object) -> bool:
-    return isinstance(mask, LazyMask) and bounds is not None and mask.bounds is bounds
+def _are_one(a: Tensor, b: Tensor) -> bool:
+    return a is b or torch.equal(a, b)
 
 
 def _is_causal(module: torch.nn.Module, given: bool | None) -> bool:
-    """Whether a layer that has no mask is causal.
+    """Whether a layer that has no mask is causal: as with "sdpa", its flag says so.
 
-    The library's layers follow "eager", which reads no flag, and some of their flags are wrong.
-    Other layers may have been written for "sdpa" alone, and are taken at their word.
+    "eager" reads no flag. So among the library's layers, a flag is not believed where "sdpa" has
+    never tried it, or where it is known to be wrong.
     """
-    claim = getattr(module, "is_causal", False) if given is None else given
-    return bool(claim) and not descends_from_library(type(module))
+    if not (getattr(module, "is_causal", False) if given is None else given):
+        return False
+    kinds = [kind.__name__ for kind in type(module).__mro__ if is_from_library(kind)]
+    config = getattr(module, "config", None)
+    is_tried = SUPPORTS_SDPA.get(type(config), True) and not is_tower(config)
+    return not kinds or (is_tried and kinds[0] not in _tables.NOT_CAUSAL)
 
 
 def _weights_are_collected(module: torch.nn.Module) -> bool:
     """Some models, such as GPT-2, keep `output_attentions` from their layers and use hooks."""
     # The compiler cannot trace the look-up, but the hook that it serves makes the same one.
-    if is_dynamo_compiling() and not module._forward_hooks:
+    if is_dynamo_compiling() and not forward_hooks(module):
         return False
     collected = output_capturing._active_collector.get()  # type: ignore[no-untyped-call]
     return bool(collected) and any(name.endswith("attentions") for name in collected)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import transformers
 from transformers import (
@@ -11,14 +13,16 @@ from transformers import (
     GenerationMixin,
     PreTrainedModel,
 )
+from transformers.generation.continuous_batching import ContinuousBatchingManager
 from transformers.utils import output_capturing
 
-from ._admission import guard_models
+from ._admission import admit, guard_models
 from ._attention import attention
-from ._batching import serve_batches
-from ._cache import serve_generation
-from ._masks import create_mask
-from ._names import PRECISIONS
+from ._cache.batching import serve_batches
+from ._cache.cache import serve_generation
+from ._masks.create import create_mask
+from ._names import PRECISIONS, is_ours
+from ._wrapping import wrap
 
 
 def register() -> None:
@@ -52,6 +56,7 @@ def register() -> None:
         (PreTrainedModel, "get_correct_attn_implementation"),
         (PreTrainedModel, "_can_set_attn_implementation"),
         (GenerationMixin, "_prepare_cache_for_generation"),
+        (ContinuousBatchingManager, "switch_to_cb_friendly_attn"),
         (output_capturing, "_active_collector"),
     ):
         if not hasattr(owner, name):
@@ -60,6 +65,8 @@ def register() -> None:
                 f"{owner.__name__}.{name} it cannot tell which calls it serves correctly"
             )
     guard_models()
+    wrap(PreTrainedModel, "__getstate__", _save)
+    wrap(PreTrainedModel, "__setstate__", _load)
     serve_generation()
     serve_batches()
     for name, precision in PRECISIONS.items():
@@ -70,3 +77,28 @@ def register() -> None:
 
 
 register.__module__ = "fastattn.transformers"  # Pickled models name it.
+
+
+class _Registration:
+    """Calls `register` in the process that unpickles it.
+
+    Transformers makes no mask for a name that it does not know, so MPNet would attend to padding.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return register, ()
+
+    def __deepcopy__(self, memo: object) -> _Registration:
+        return self
+
+
+def _save(original: Callable[..., Any], model: PreTrainedModel) -> Any:
+    state = original(model)
+    return state | {"_fastattn": _Registration()} if is_ours(model) else state
+
+
+def _load(original: Callable[..., None], model: PreTrainedModel, state: Any) -> None:
+    original(model, state)
+    if "_fastattn" in state:
+        del model._fastattn
+        admit(model, model.config._attn_implementation)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +12,14 @@ from ..torch._dispatch import attend
 from ..torch._kernel import Options
 from ..torch._plain import _dense_bias
 from ..torch._structure import take_apart
-from ._lazy import visible
+from ._masks.lazy import visible
+
+#: The layers whose "eager" returns its weights from before the sinks take their share.
+_SINKS_AFTER_SOFTMAX = ("GraniteSWAAttention", "GraniteMoeSWAAttention")
 
 
 def attention_with_weights(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, row_sinks: Tensor | None
+    module: Any, q: Tensor, k: Tensor, v: Tensor, options: Options, row_sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Return the result and the ``(B, H, L, S)`` weights.
 
@@ -23,11 +27,17 @@ def attention_with_weights(
     the result is computed from them. In inference it has the same bits as without them.
     """
     weights = _weights(q, k, options, row_sinks).to(v.dtype)
+    share = None
+    if "sinks" in options and type(module).__name__ in _SINKS_AFTER_SOFTMAX:
+        share, others = weights.sum(-1, keepdim=True), dict(options)
+        del others["sinks"]
+        weights = _weights(q, k, others, None).to(v.dtype)
     if "dropout" in options:
         weights = torch.nn.functional.dropout(weights, options["dropout"])
     elif not weights.requires_grad and row_sinks is None:
         return attend(q, k, v, options, "tokens_first"), weights
-    return _grouped_product(weights, v), weights
+    out = _grouped_product(weights, v)
+    return out if share is None else out * share, weights
 
 
 def _weights(q: Tensor, k: Tensor, options: Options, row_sinks: Tensor | None) -> Tensor:

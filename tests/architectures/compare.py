@@ -1,15 +1,18 @@
 """Decides what becomes of one model type."""
 
 import copy
+import itertools
+from unittest import mock
 
 import torch
 import transformers
 from torch_support import kernel_calls
 
-from fastattn.transformers import FastattnCache, _batching
+from fastattn.transformers import FastattnCache, _tables
 
 from . import inputs as guess
-from .shrink import CACHE, build, check_size, model_class, small_config
+from . import tables
+from .shrink import build, check_size, model_class, small_config
 
 AGREES, REFUSED, UNBUILT, NO_ATTENTION = "agrees", "refused", "not buildable", "has no attention"
 DIFFERS, BREAKS, BYPASSED = "DIFFERS", "BREAKS", "BYPASSES THE KERNEL"
@@ -23,13 +26,40 @@ class Verdict(Exception):
     """Ends a comparison, with its outcome and a line of detail."""
 
 
-def verdict(model_type):
-    """Return the outcome and a line of detail."""
-    try:
-        with torch.no_grad():
-            return _compare(*_eager_model(model_type))
-    except Verdict as ending:
-        return ending.args
+def verdict(model_type, learns=False):
+    """Return the outcome, a line of detail, and the entries that the type needs in our tables.
+
+    The type runs without those tables. A missing entry is a failure, unless the sweep `learns`.
+    """
+    shipped, found = tables.shipped(), {"CANNOT_PACK": [], "NOT_CAUSAL": [], "OWN_ATTENTION": []}
+    with torch.no_grad(), mock.patch.multiple(_tables, **found), _noting_wrong_flags():
+        try:
+            outcome, detail = _compare(*_eager_model(model_type))
+        except Verdict as ending:
+            outcome, detail = ending.args
+    entries = sorted({(table, name) for table, names in found.items() for name in names})
+    missing = [] if learns else [entry for entry in entries if entry not in shipped]
+    if outcome == BYPASSED and found["OWN_ATTENTION"] and not missing:
+        outcome = REFUSED
+    elif missing and outcome not in FAILURES:
+        outcome, detail = DIFFERS, f"the tables lack {missing}"
+    return outcome, detail, entries
+
+
+def _noting_wrong_flags():
+    """In a whole model, "eager" takes no mask for full attention, whatever a layer's flag says."""
+    functions = transformers.AttentionInterface._global_mapping
+    original = functions["fastattn"]
+
+    def attention(module, query, key, value, attention_mask=None, *args, **kwargs):
+        flag = kwargs.get("is_causal")
+        flag = getattr(module, "is_causal", False) if flag is None else flag
+        is_bare = attention_mask is None and "write_index" not in kwargs
+        if flag and is_bare and query.shape[-2] > 1:
+            _tables.NOT_CAUSAL.append(type(module).__name__)
+        return original(module, query, key, value, attention_mask, *args, **kwargs)
+
+    return mock.patch.dict(functions, fastattn=attention)
 
 
 def _line(error):
@@ -74,10 +104,8 @@ def _compare(eager, config, inputs):
         checks["generating"] = _generate, guess.padded(eager, prompt, "left") or prompt
         if not eager.config.is_encoder_decoder:
             checks["stored cache"] = _generate_stored, checks["generating"][1]
-    if list(inputs) == ["input_ids"]:
-        if eager.can_generate() and _batching._is_known():
-            checks["generate_batch"] = _generate_batch, inputs
-        checks["packing"] = _leak, inputs
+    if list(inputs) == ["input_ids"] and eager.can_generate():
+        checks["generate_batch"] = _generate_batch, inputs
     done, calls = [], 0
     for name, (run, arguments) in checks.items():
         try:
@@ -93,8 +121,13 @@ def _compare(eager, config, inputs):
                 name += " refused"  # which says nothing against the model's other uses
             done.append(name)
     if not calls:
-        layers = _attention_layers(ours, inputs)
-        return (BYPASSED, ", ".join(layers)) if layers else (NO_ATTENTION, "")
+        names = {type(layer).__name__ for layer in ours.modules()}
+        if not (layers := _attention_layers(ours, inputs)):
+            return NO_ATTENTION, ""
+        _tables.OWN_ATTENTION.extend(name for name in names if name.endswith("Attention"))
+        return BYPASSED, ", ".join(layers)
+    if "input_ids" in inputs:
+        done += _check_packing(eager, ours, inputs)
     return AGREES, f"{', '.join(done)} ({', '.join(inputs)})"
 
 
@@ -152,7 +185,7 @@ def _generate_stored(model, inputs):
     cache = FastattnCache(model.config, dtype="float64")
     if model.config._attn_implementation == "eager":
         cache = transformers.DynamicCache(config=model.config)
-    return _generate(model, inputs | {CACHE: cache})
+    return _generate(model, inputs | {"cache": cache})
 
 
 def _generate_batch(model, inputs):
@@ -175,25 +208,32 @@ def _generate_batch(model, inputs):
     return [torch.tensor(tokens).float()]
 
 
-def _leak(model, inputs):
-    """Return how far a packed document moves when the one before it changes: it must not.
-
-    "eager" ignores bounds, so it gets a mask. Where it leaks all the same, the model mixes tokens
-    outside attention, and nothing is compared.
-    """
-    ids, cut = inputs["input_ids"][:1], 5
-    is_eager = model.config._attn_implementation == "eager"
-    if is_eager:
-        second = torch.arange(guess.TOKENS) >= cut
-        extra = {"attention_mask": (second[:, None] != second)[None, None] * -1e30}
-    else:
-        extra = dict.fromkeys(
-            ["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, cut, guess.TOKENS])
-        )
-    changed = torch.cat([ids[:, :cut] - 1, ids[:, cut:]], dim=1)
-    before, after = (_forward(model, {"input_ids": x} | extra)[0][:, cut:] for x in (ids, changed))
-    leak = ((after - before).abs().max() > TOLERANCE * before.abs().max()).float()
-    return None if is_eager and leak else [leak]
+def _check_packing(eager, ours, inputs):
+    """Compare the whole model on packed documents with "eager" on each alone."""
+    ids = inputs["input_ids"][:1]
+    ids = ids[ids < guess.FIRST_SPECIAL][None]  # the text, without the places of images
+    names = [name for name in ("input_ids", "decoder_input_ids") if name in inputs]
+    lengths = [3, ids.shape[1] - 3]
+    try:
+        alone = [_forward(eager, dict.fromkeys(names, x))[0] for x in ids.split(lengths, dim=1)]
+    except Exception:  # it needs more than text
+        return []
+    if [x.shape[:2] for x in alone] != [(1, n) for n in lengths]:
+        return []  # it has no result for each token
+    bounds = torch.tensor([0, *itertools.accumulate(lengths)])
+    packed = dict.fromkeys(names, ids) | {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
+    positions = {"position_ids": torch.cat([torch.arange(n) for n in lengths])[None]}
+    # A model of two stacks may hand the positions to both, or to neither.
+    for extra in ({}, positions) if len(names) == 1 else ({},):
+        try:
+            wanted = [torch.cat(alone, dim=1)]
+            _check("packing", lambda *x: _forward(*x)[:1], ours, packed | extra, wanted)
+        except Verdict as ending:
+            if "cannot take packed documents" in ending.args[1]:
+                return ["packing refused"]
+            _tables.CANNOT_PACK.append(ours.config.model_type)
+            return [f"packing refused by the table [{ending.args[1]}]"]
+    return ["packing"]
 
 
 def _attention_layers(model, inputs):

@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import inspect
 import re
 
 import torch
@@ -13,12 +12,6 @@ WIDTH, HEADS, HEAD, VOCABULARY, WINDOW = 64, 4, 16, 160, 6
 #: Token numbers from here up are special. Inputs use those below.
 FIRST_SPECIAL = 100
 MOST_PARAMETERS = 40_000_000
-#: The name under which models take and return their cache.
-CACHE = (
-    "cache"
-    if "cache" in inspect.signature(transformers.GPT2Model.forward).parameters
-    else "past_key_values"
-)
 
 DEPTH = re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|^(\w+_)?(depth|layers)$")
 NOT_DEPTH = re.compile(
@@ -67,10 +60,14 @@ PECULIAR = {
     "bamba": {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
     "deepseek_v4": {"head_dim": 64, "o_groups": 2},
+    "dory": {"num_hidden_layers": 3, "layer_types": None}
+    | dict.fromkeys(["n_input_layers", "n_recurrent_layers", "n_output_layers"], 1),
+    "esm": {"pad_token_id": 1, "mask_token_id": FIRST_SPECIAL},
     "falcon_h1": {"mamba_d_head": HEAD},
     "glm5_next_text": {"index_kpool": 2},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "hrm_text": {"num_hidden_layers": 2, "num_layers_per_stack": None},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"head_dim": HEAD // 2},
     "qwen4_exp_text": {

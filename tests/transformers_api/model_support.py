@@ -1,22 +1,29 @@
-"""What the tests of fastattn.transformers share, and what differs between its releases."""
+"""What the tests of fastattn.transformers share."""
 
 import torch
-from architectures.shrink import CACHE as CACHE
+import transformers
 from architectures.shrink import build, small_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch_support import served_class
+
+TOKENS = torch.arange(3, 27).reshape(2, 12)
+LEFT_PADDED = torch.arange(12) >= torch.tensor([[3], [0]])
+NEAR = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def bounds(*ends):
+    return dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, *ends]))
 
 
 def pair(kind, config=None, **changes):
     """Return a shrunken model of the class named `kind`, on fastattn and on "eager"."""
-    kind = served_class(kind)
+    kind = getattr(transformers, kind)
     config = config or small_config(kind.config_class.model_type, **changes)
     return [build(kind, config, name) for name in ("fastattn", "eager")]
 
 
 def use_checkpoints(model, **settings):
-    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)(settings)
+    model.activation_checkpointing_enable(settings)
 
 
 class Largest(TorchDispatchMode):

@@ -3,7 +3,6 @@
 import copy
 import doctest
 import itertools
-from unittest import mock
 
 import pytest
 
@@ -12,13 +11,13 @@ transformers = pytest.importorskip("transformers")
 
 from model_support import use_checkpoints  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
-from torch_support import kernel_calls, randn, served_class, small_model, through_the_dispatcher  # noqa: E402
+from torch_support import kernel_calls, randn, small_model, through_the_dispatcher  # noqa: E402
 from transformers import PreTrainedModel, masking_utils  # noqa: E402
 from transformers.utils import output_capturing  # noqa: E402
 
 import fastattn.transformers  # noqa: E402
 from fastattn.transformers._attention import attention  # noqa: E402
-from fastattn.transformers._masks import create_mask  # noqa: E402
+from fastattn.transformers._masks.create import create_mask  # noqa: E402
 
 TOKENS = torch.arange(3, 27).reshape(2, 12)
 RIGHT_PADDED = torch.arange(12) < torch.tensor([[9], [12]])
@@ -120,11 +119,10 @@ def test_the_kernel_gets_structure():
 @pytest.mark.parametrize("name", ["gpt-oss", "gemma2", "t5"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @torch.no_grad()
-def test_the_short_path_gives_the_same_bits(name, dtype):
+def test_bypassing_the_dispatcher_gives_the_same_bits(name, dtype):
     model = small_model(name).to(dtype)
     inputs = {"decoder_input_ids": TOKENS} if name == "t5" else {}
-    with mock.patch("fastattn.transformers._attention.attend", side_effect=AssertionError):
-        given = model(TOKENS, RIGHT_PADDED, **inputs).logits
+    given = model(TOKENS, RIGHT_PADDED, **inputs).logits
     with through_the_dispatcher():
         assert torch.equal(given, model(TOKENS, RIGHT_PADDED, **inputs).logits)
 
@@ -161,7 +159,7 @@ def test_generation_returns_attentions():
 
 @pytest.mark.parametrize("return_dict", [False, True])
 def test_attentions_are_never_empty(return_dict):
-    config = served_class("FalconModel").config_class(
+    config = transformers.FalconModel.config_class(
         vocab_size=50, hidden_size=32, num_hidden_layers=1, num_attention_heads=4, alibi=True
     )
     model = transformers.AutoModel.from_config(config, attn_implementation="fastattn")

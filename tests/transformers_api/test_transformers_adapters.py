@@ -10,7 +10,7 @@ from children import python
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from model_support import CACHE, Largest, use_checkpoints  # noqa: E402
+from model_support import Largest, use_checkpoints  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from transformers.models.mpnet import modeling_mpnet  # noqa: E402
 from transformers.models.sam import modeling_sam  # noqa: E402
@@ -41,13 +41,10 @@ MODELS = {
     "SamVisionModel": (SAM, IMAGE),
     "SamHQVisionModel": (SAM, IMAGE),
 }
-T5_REACHES_US = hasattr(modeling_t5, "ALL_ATTENTION_FUNCTIONS")
 each_family = pytest.mark.parametrize("name", ["T5Model", "MPNetModel", "SamVisionModel"])
 
 
 def build(name, implementation, settings=None):
-    if "T5" in name and not T5_REACHES_US:
-        pytest.skip("this release's T5 does not go through the attention interface")
     kind = getattr(transformers, name)
     config = kind.config_class(**settings or MODELS[name][0])
     model = kind._from_config(config, attn_implementation=implementation).eval()
@@ -220,19 +217,11 @@ def test_pretrained_mpnet():
     close(got, want)
 
 
-@pytest.mark.skipif(T5_REACHES_US, reason="this release's T5 is served")
-def test_a_t5_that_would_not_reach_us_is_refused():
-    with pytest.raises(ValueError, match="does not go through"):
-        transformers.T5Model._from_config(
-            transformers.T5Config(**T5), attn_implementation="fastattn"
-        )
-
-
 @torch.no_grad()
 def test_t5_continues_a_long_target():
     ours, eager = (build("T5Model", name) for name in ("fastattn", "eager"))
-    cache = ours(**TEXT, decoder_input_ids=IDS[:, :20])[CACHE]
-    got = ours(**TEXT, decoder_input_ids=IDS[:, 20:], **{CACHE: cache})[0]
+    cache = ours(**TEXT, decoder_input_ids=IDS[:, :20])["cache"]
+    got = ours(**TEXT, decoder_input_ids=IDS[:, 20:], cache=cache)[0]
     close(got, eager(**TEXT, decoder_input_ids=IDS)[0][:, 20:])
 
 

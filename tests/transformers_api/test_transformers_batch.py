@@ -11,13 +11,11 @@ from model_support import pair  # noqa: E402
 from torch_support import small_model  # noqa: E402
 
 from fastattn import _core  # noqa: E402
-from fastattn.transformers import _batching  # noqa: E402
+from fastattn.transformers._cache import batching  # noqa: E402
 
 PROMPTS = [[3 + (7 * i + n) % 40 for i in range(n)] for n in (1, 21, 9, 30)]
 PROMPTS.append(PROMPTS[3][:17])  # whose pages are shared
 SETTINGS = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": -1, "pad_token_id": 0}
-
-known = pytest.mark.skipif(not _batching._is_known(), reason="another paged cache")
 
 
 def batched(model):
@@ -33,13 +31,12 @@ def alone(model):
     return [model.generate(torch.tensor([x]), **SETTINGS)[0, len(x) :].tolist() for x in PROMPTS]
 
 
-@known
 @pytest.mark.parametrize("name", ["gemma2", "gpt-oss"])
 def test_it_gives_the_tokens_of_generate_and_reads_pages_in_place(name):
     model = small_model(name)
     with (
         mock.patch.object(_core, "attention_paged", wraps=_core.attention_paged) as paged,
-        mock.patch.object(_batching._Gathered, "_build") as gather,
+        mock.patch.object(batching._Gathered, "_build") as gather,
     ):
         given = batched(model)
     assert given == alone(small_model(name, "eager"))
@@ -47,21 +44,11 @@ def test_it_gives_the_tokens_of_generate_and_reads_pages_in_place(name):
     assert model.config._attn_implementation == "fastattn"
 
 
-@known
 @pytest.mark.parametrize("kind", ["DeepseekV3ForCausalLM", "DiffLlamaForCausalLM"])
 def test_a_model_may_work_on_its_cached_keys(kind):
     ours, eager = pair(kind)
     assert batched(ours) == alone(eager)
 
 
-@known
 def test_other_implementations_are_left_alone():
     assert batched(small_model("mistral", "sdpa")) == alone(small_model("mistral", "eager"))
-
-
-def test_another_paged_cache_is_refused():
-    with (
-        mock.patch.object(_batching, "_is_known", return_value=False),
-        pytest.raises(ValueError, match="cannot serve generate_batch"),
-    ):
-        small_model("mistral").generate_batch(PROMPTS, transformers.GenerationConfig(**SETTINGS))

@@ -9,7 +9,7 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from model_support import CACHE, pair  # noqa: E402
+from model_support import pair  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch_support import kernel_calls, small_model  # noqa: E402
 from transformers import DynamicCache  # noqa: E402
@@ -21,12 +21,11 @@ LEFT_PADDED = (torch.arange(12) >= torch.tensor([[3], [0]])).long()
 GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "return_dict_in_generate": True}
 # One sliding layer, then one full.
 CONFIG = transformers.Gemma2Config(num_hidden_layers=2, sliding_window=5)
-RECORDS = hasattr(DynamicCache, "activate_past_recording")
 DTYPES = [None, "float16"]  # the second holds small integers exactly
 
 
 def own_cache(out):
-    return getattr(out[CACHE], "self_attention_cache", out[CACHE])
+    return getattr(out["cache"], "self_attention_cache", out["cache"])
 
 
 @pytest.mark.parametrize("name", ["gemma2", "t5"])
@@ -56,7 +55,7 @@ def test_what_generate_returns_can_be_continued(then):
     with torch.inference_mode():
         first = model.generate(TOKENS, **GREEDY)
     model.set_attn_implementation(then)
-    out = model.generate(first.sequences.clone(), **GREEDY, **{CACHE: first[CACHE]})
+    out = model.generate(first.sequences.clone(), **GREEDY, cache=first["cache"])
     assert torch.equal(out.sequences, wanted)
 
 
@@ -68,12 +67,12 @@ def test_generate_keeps_the_librarys_cache(why):
     elif why == "compiled part":
         model.model.layers[1].compile(backend="eager")
     elif why == "given":
-        extra[CACHE] = DynamicCache(config=model.config)
+        extra["cache"] = DynamicCache(config=model.config)
     with (
         torch.autocast("cpu", enabled=why == "two types"),
         torch.compiler.set_stance("force_eager"),
     ):
-        cache = model.generate(TOKENS, **GREEDY, **extra)[CACHE]
+        cache = model.generate(TOKENS, **GREEDY, **extra)["cache"]
     assert type(cache) is DynamicCache and cache.get_seq_length() == 17
     assert all(type(layer).__module__.startswith("transformers") for layer in cache.layers)
 
@@ -82,8 +81,21 @@ def test_other_kinds_of_layer_stay_the_librarys():
     ours, eager = pair("Qwen3NextForCausalLM")
     given, wanted = (x.generate(TOKENS, num_beams=2, **GREEDY) for x in (ours, eager))
     assert torch.equal(given.sequences, wanted.sequences)
-    # In older releases the whole cache is the model's own.
-    assert len({type(getattr(x[CACHE], "layers", [x[CACHE]])[0]) for x in (given, wanted)}) == 1
+    assert [type(x) for x in given.cache.layers] == [type(x) for x in wanted.cache.layers]
+
+
+@pytest.mark.parametrize("mode", ["last_loop", "per_loop"])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_model_may_check_the_exact_types_of_its_layers(mode, beams):
+    ours, eager = pair("DoryForCausalLM", recurrent_kv_cache_mode=mode)
+    given, wanted = (x.generate(TOKENS, num_beams=beams, **GREEDY) for x in (ours, eager))
+    assert torch.equal(given.sequences, wanted.sequences) and type(given.cache) is FastattnCache
+    more = TOKENS.repeat(beams, 1).split(6, dim=1)
+    cache = ours.generate(TOKENS, num_beams=beams, cache_implementation="dynamic", **GREEDY).cache
+    wanted = [ours(part, cache=cache).logits for part in more]
+    for way in (copy.copy, copy.deepcopy):
+        cache = way(given.cache)
+        assert_close([ours(part, cache=cache).logits for part in more], wanted, rtol=0, atol=0)
 
 
 def test_updates_and_beams_move_no_buffer():
@@ -92,7 +104,7 @@ def test_updates_and_beams_move_no_buffer():
     for _ in range(90):
         cache.update(*torch.randn(2, 3, 2, 2, 8), 1)
         cache.layers[1].crop(-1)
-        cache.layers[1].reorder_cache(torch.randint(3, (3,)))
+        cache.reorder_cache(torch.randint(3, (3,)))
         places.add(cache.layers[1].keys.data_ptr())
     assert len(places) == 1
 
@@ -110,7 +122,7 @@ def test_any_program_sees_what_a_dynamic_cache_shows(seed, dtype):
     """Every tensor that was ever given out is compared again at the end."""
     choose, seen, batch = random.Random(seed), [], 3
     caches = [FastattnCache(CONFIG, dtype=dtype), DynamicCache(config=CONFIG)]
-    records, undoable = RECORDS and seed % 2, 0
+    records, undoable = seed % 2, 0
 
     def look(ours, theirs):
         assert_close([x + 0 for x in ours], list(theirs), rtol=0, atol=0)
@@ -179,7 +191,7 @@ def test_gradients_flow_through_it(trained):
     def gradient(make):
         model = small_model("mistral").requires_grad_(False)
         weight = getattr(model.model.layers[1].self_attn, trained).weight.requires_grad_()
-        cache = {CACHE: make(config=model.config)}
+        cache = {"cache": make(config=model.config)}
         loss = sum(model(part, **cache).logits.sin().sum() for part in TOKENS.split(4, dim=1))
         return torch.autograd.grad(loss, weight)
 
@@ -196,4 +208,4 @@ def test_each_name_has_its_precision(precision):
     with kernel_calls() as calls:
         out = small_model("mistral", f"fastattn_{precision}").generate(TOKENS, **GREEDY)
     assert {call["precision"] for call in calls} == {precision}
-    assert type(out[CACHE]) is FastattnCache
+    assert type(out["cache"]) is FastattnCache

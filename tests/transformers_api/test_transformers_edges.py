@@ -11,71 +11,11 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from architectures.shrink import small_config  # noqa: E402
-from model_support import CACHE, pair, use_checkpoints  # noqa: E402
+from model_support import LEFT_PADDED, NEAR, TOKENS, bounds, pair, use_checkpoints  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch_support import kernel_calls, small_model  # noqa: E402
 
-from fastattn.transformers._masks import create_mask  # noqa: E402
-
-TOKENS = torch.arange(3, 27).reshape(2, 12)
-LEFT_PADDED = torch.arange(12) >= torch.tensor([[3], [0]])
-NEAR = {"rtol": 1e-4, "atol": 1e-4}
-
-
-def bounds(*ends):
-    return dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, *ends]))
-
-
-def flattened(*lengths):
-    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    parts = TOKENS[:1].split(lengths, dim=1)
-    return collator([{"input_ids": part[0].tolist()} for part in parts]), parts
-
-
-@pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt2", "bert", "modernbert"])
-@pytest.mark.parametrize("extra", ["nothing", "no cache", "ones", "static cache"])
-@torch.no_grad()
-def test_packed_documents_are_as_if_alone(name, extra):
-    model, (batch, parts) = small_model(name), flattened(5, 7)
-    del batch["labels"]
-    if extra == "ones":
-        batch["attention_mask"] = torch.ones(1, 12)
-    elif extra == "no cache":
-        batch["use_cache"] = False
-    elif extra == "static cache" and model.can_generate():
-        cache = transformers.StaticCache(model.config, max_cache_len=20)
-        batch[CACHE] = cache
-    assert_close(model(**batch)[0], torch.cat([model(x)[0] for x in parts], dim=1), **NEAR)
-
-
-@torch.no_grad()
-def test_bounds_hold_beside_the_callers_own_mask():
-    model, (batch, parts) = small_model("mistral", sliding_window=None), flattened(5, 7)
-    causal = torch.ones(1, 1, 12, 12, dtype=torch.bool).tril()
-    wanted = torch.cat([model(x).logits for x in parts], dim=1)
-    for mask in (causal, torch.where(causal, 0, -1e30)):
-        assert_close(model(**batch, attention_mask=mask).logits, wanted, **NEAR)
-
-
-@pytest.mark.parametrize("ends", [(3, 7, 12, 18, 24), (4, 9, 15, 21)], ids=["all", "real tokens"])
-@torch.no_grad()
-def test_bounds_count_through_the_rows_of_a_batch(ends):
-    model = small_model("mistral")
-    logits = model(TOKENS, LEFT_PADDED, **bounds(*ends)).logits[LEFT_PADDED]
-    parts = TOKENS[LEFT_PADDED][None].split([4, 5, 6, 6], dim=1)
-    assert_close(logits, torch.cat([model(x).logits[0] for x in parts]), **NEAR)
-
-
-@pytest.mark.parametrize("ends", [(5, 23), (5, 25), (12, 5, 24), (5, 13, 24)])
-def test_bounds_that_do_not_fit_are_refused(ends):
-    with pytest.raises(ValueError, match="cu_seq_lens_q"):
-        small_model("mistral")(TOKENS, **bounds(*ends))
-
-
-@torch.no_grad()
-def test_the_bounds_of_text_are_not_those_of_an_image():
-    model, pixels = small_model("dinov2"), torch.randn(1, 3, 28, 28)
-    assert torch.equal(model(pixels, **bounds(2, 5))[0], model(pixels)[0])
+from fastattn.transformers._masks.create import create_mask  # noqa: E402
 
 
 @torch.no_grad()
@@ -84,6 +24,38 @@ def test_a_layer_that_calls_itself_causal_follows_its_mask():
     ours, eager = pair("Phi4MultimodalVisionModel", config)
     pixels = torch.randn(2, 3, config.image_size, config.image_size)
     assert_close(ours(pixels)[0], eager(pixels)[0], **NEAR)
+
+
+@pytest.mark.parametrize("kind", ["LlamaModel", "Qwen3Model", "GPT2Model", "BertModel"])
+@torch.no_grad()
+def test_a_layer_called_with_no_mask_follows_sdpa(kind):
+    model, x = pair(kind)[0], torch.randn(2, 12, 64)
+    layer = next(part for part in model.modules() if isinstance(part, torch.nn.ModuleList))[0]
+    extra = {}
+    if hasattr(model, "rotary_emb"):
+        extra["position_embeddings"] = model.rotary_emb(x, torch.arange(12)[None])
+    given = layer(x, **extra)
+    model.set_attn_implementation("sdpa")
+    assert_close(given, layer(x, **extra), **NEAR)
+
+
+@pytest.mark.parametrize("kind", ["BertModel", "MistralModel", "MPNetModel", "Llama4TextModel"])
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@torch.no_grad()
+def test_vmap_over_the_attention_mask(kind):
+    ours, eager = pair(kind)
+    masks = (torch.arange(12) < torch.tensor([12, 7, 9, 12]).view(2, 2, 1)).long()
+    given = torch.vmap(lambda mask: ours(TOKENS, mask)[0])(masks)
+    wanted = torch.stack([eager(TOKENS, mask)[0] for mask in masks])
+    assert_close(given[masks.bool()], wanted[masks.bool()], **NEAR)
+
+
+@pytest.mark.parametrize("kind", ["GraniteSWAModel", "GptOssModel"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_weights_beside_sinks_are_eagers(kind, mode):
+    with mode():
+        given, wanted = (model(TOKENS, output_attentions=True) for model in pair(kind))
+    assert_close((given[0], given.attentions), (wanted[0], wanted.attentions), **NEAR)
 
 
 @torch.no_grad()
@@ -145,6 +117,43 @@ def test_a_models_own_unknown_keyword_is_refused():
     model.model.register_forward_pre_hook(lambda _, a, k: (a, k | {"gate": 1}), with_kwargs=True)
     with pytest.raises(ValueError, match="'gate'"):
         model(TOKENS)
+
+
+def gated_attention_forward(module, query, key, value, attention_mask, **kwargs):
+    """What a layer of this file might use as its "eager"."""
+    return value * kwargs["dimmer"], None
+
+
+class OwnAttention(torch.nn.Module):
+    def __init__(self, config, name):
+        super().__init__()
+        self.config, self.name = config, name
+
+    def forward(self, x, **kwargs):
+        functions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+        function = functions.get_interface(self.name, gated_attention_forward)
+        return function(self, x, x, x, None, **kwargs)[0]
+
+
+def own_model(name):
+    class Own(transformers.PreTrainedModel):
+        _can_set_attn_implementation = classmethod(lambda _: True)
+
+        def forward(self, x, **kwargs):
+            return self.layer(x, **kwargs)
+
+    model = Own(transformers.PreTrainedConfig(attn_implementation="fastattn"))
+    model.layer = OwnAttention(model.config, name)
+    return model
+
+
+def test_someones_model_must_reach_us_and_pass_nothing_that_only_its_eager_reads():
+    x = torch.ones(1, 1, 1, 4)
+    assert torch.equal(own_model("fastattn")(x, offset_mapping=1), x)
+    with pytest.raises(ValueError, match="'dimmer'"):
+        own_model("fastattn")(x, dimmer=2)
+    with pytest.raises(ValueError, match="Own ran without calling fastattn"):
+        own_model("eager")(x, dimmer=2)
 
 
 def saved_and_loaded(x):

@@ -8,7 +8,6 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from model_support import CACHE  # noqa: E402
 from torch_support import SMALL, kernel_calls, small_model  # noqa: E402
 
 import fastattn.transformers  # noqa: E402
@@ -148,8 +147,8 @@ def test_a_prompt_in_two_chunks(pair):
     prefix = "decoder_" * pair.eager.config.is_encoder_decoder
     ids, mask = (prefix + name for name in ("input_ids", "attention_mask"))
     first = inputs | {ids: inputs[ids][:, :7], mask: inputs[mask][:, :7]}
-    cache = pair.ours(**first, use_cache=True)[CACHE]
-    given = pair.ours(**inputs | {ids: inputs[ids][:, 7:], CACHE: cache}).logits
+    cache = pair.ours(**first, use_cache=True)["cache"]
+    given = pair.ours(**inputs | {ids: inputs[ids][:, 7:], "cache": cache}).logits
     assert real[:, 7:].all()
     assert_near(given, pair.eager(**inputs).logits[:, 7:])
 

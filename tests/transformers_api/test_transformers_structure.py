@@ -7,7 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from model_support import CACHE, Largest, pair, use_checkpoints  # noqa: E402
+from model_support import Largest, pair, use_checkpoints  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 from torch_support import small_model  # noqa: E402
@@ -15,7 +15,7 @@ from transformers import masking_utils as rules  # noqa: E402
 
 from fastattn import Mask  # noqa: E402
 from fastattn.transformers._attention import attention  # noqa: E402
-from fastattn.transformers._masks import create_mask  # noqa: E402
+from fastattn.transformers._masks.create import create_mask  # noqa: E402
 
 L = 800  # Its square is more than any other tensor of these models holds, or a piece of a rule.
 TOKENS = (torch.arange(L)[None] ** 2 % 47) + 3
@@ -41,14 +41,12 @@ def random_rule(total):
         rules.packed_sequence_mask_function(documents % 2),  # whose ids do not lie together
         lambda b, h, i, j: (i + 2 * j + b) % 5 == 0,
     ]
-    if hasattr(rules, "blockwise_overlay"):
-        parts.append(rules.blockwise_overlay(torch.where(documents % 2 == 1, documents, -1)))
+    parts.append(rules.blockwise_overlay(torch.where(documents % 2 == 1, documents, -1)))
     a, b, c = (parts[i] for i in torch.randint(len(parts), (3,)))
     choices = [a, rules.and_masks(a, b), rules.or_masks(a, b)]
     choices.append(rules.and_masks(rules.or_masks(a, b), c))
-    if hasattr(rules, "remap_positions_for_packed_sequence"):
-        remapped = rules.remap_positions_for_packed_sequence(a, positions)
-        choices += [remapped, rules.and_masks(rules.or_masks(remapped, b), parts[5])]
+    remapped = rules.remap_positions_for_packed_sequence(a, positions)
+    choices += [remapped, rules.and_masks(rules.or_masks(remapped, b), parts[5])]
     return choices[torch.randint(len(choices), ())]
 
 
@@ -105,7 +103,7 @@ class OwnRule(torch.nn.Module):
             self.model.config,
             embeddings,
             None,
-            **{CACHE: None},
+            cache=None,
             or_mask_function=lambda b, h, i, j: j < 9,
             and_mask_function=lambda b, h, i, j: (i - j) % 3 != 1,
         )

@@ -12,16 +12,11 @@ import transformers
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
 
-from .._names import PRECISIONS
+from .._names import is_ours
 from .._wrapping import wrap
 
 # The layers that have passed, each with the methods that it had then.
 _FITTED: dict[type, list[Any]] = {}
-
-
-def is_ours(layer: nn.Module) -> bool:
-    config = getattr(layer, "config", None)
-    return config is not None and config._attn_implementation in PRECISIONS
 
 
 def attend(layer: Any, *arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor | None]:

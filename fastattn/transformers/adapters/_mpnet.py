@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ... import RelativeBias
-from ._fitting import attend, failing_clearly, is_ours, keep_configs, prove, replace
+from .._names import is_ours
+from ._fitting import attend, failing_clearly, keep_configs, prove, replace
 
 _REACH = 128  # From this distance on, every key is in the last bucket. No configuration changes it.
 
@@ -68,20 +69,10 @@ def _forward(
         q,
         k,
         v,
-        _as_padding(attention_mask),
+        attention_mask,
         dropout=layer.dropout.p if layer.dropout.training else 0.0,
         position_bias=position_bias,
         output_attentions=output_attentions,
     )
     out = layer.o(mixed.flatten(2))
     return (out, weights) if output_attentions else (out,)
-
-
-def _as_padding(mask: Tensor | None) -> Tensor | None:
-    """Older releases add a row of 0 and the lowest number, which would expand the bias."""
-    if type(mask) is not Tensor or not mask.is_floating_point() or mask.requires_grad:
-        return mask
-    if torch.compiler.is_compiling() or torch._C._is_tracing():
-        return mask
-    keep = mask == 0
-    return keep if (keep | (mask == torch.finfo(mask.dtype).min)).all() else mask

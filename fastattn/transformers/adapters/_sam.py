@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ... import GridBias
-from .._names import PRECISIONS
-from ._fitting import attend, failing_clearly, is_ours, keep_configs, prove, replace
+from .._names import PRECISIONS, is_ours
+from ._fitting import attend, failing_clearly, keep_configs, prove, replace
 
 
 def adapt(source: ModuleType, prefix: str, model: nn.Module) -> None:

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from ... import RelativeBias
 from .._attention import NO_BIAS
-from .._masks import FEW_QUERIES
+from .._masks.create import FEW_QUERIES
+from .._names import is_ours
 from .._wrapping import wrap
-from ._fitting import failing_clearly, is_ours, prove
+from ._fitting import failing_clearly, prove
 
 # The first layer hands its bias to the others. It must be a plain tensor, or a reentrant checkpoint
 # would lose its gradient. So the table travels with five axes, which no expanded bias has.
@@ -26,8 +27,6 @@ _TABLE_AXES = 5
 def adapt(source: ModuleType, prefix: str, model: nn.Module) -> None:
     with failing_clearly(prefix):
         kind, config = getattr(source, f"{prefix}Attention"), getattr(source, f"{prefix}Config")
-        if not hasattr(source, "ALL_ATTENTION_FUNCTIONS"):
-            raise TypeError("in this release it does not go through the AttentionInterface")
         wrap(kind, "forward", _forward)
         prove(
             (kind,),

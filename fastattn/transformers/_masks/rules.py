@@ -1,6 +1,6 @@
 """Turns a mask rule of Transformers into a `Mask`, without an L x S array.
 
-The library composes its rules from a few closures. Those are recognised by their code, and give
+The library composes its rules from a few closures. Those are recognised by name, and give
 runs of keys at once. Any other rule is asked about every pair, a few rows at a time.
 """
 
@@ -8,38 +8,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from .._mask import Mask
-from ..torch._kernel import Options
+from ..._mask import Mask
+from ...torch._kernel import Options
 
 Rule = Callable[..., Any]
 #: For each query, a first key and the key after the last. Both broadcast to ``(B, L)``.
 Run = tuple[Tensor, Tensor]
 
 _FAR = 2**40  # beyond any key
-_FACTORIES = (
-    "and_masks",
-    "or_masks",
-    "sliding_window_overlay",
-    "sliding_window_bidirectional_overlay",
-    "chunked_overlay",
-    "blockwise_overlay",
-    "packed_sequence_mask_function",
-    "remap_positions_for_packed_sequence",
-)
-_MADE_BY = {
-    code: name
-    for name in _FACTORIES
-    if hasattr(masking_utils, name)
-    for code in getattr(masking_utils, name).__code__.co_consts
-    if isinstance(code, CodeType)
-}
+_BOTH_WAYS = "sliding_window_bidirectional_overlay"
 
 
 class Request(NamedTuple):
@@ -76,7 +59,7 @@ def band_of(rule: Rule) -> Options | None:
     if type(size) is int and size > 0:
         if name == "sliding_window_overlay" and base is masking_utils.causal_mask_function:
             return {"causal": True, "window": (size - 1, 0)}
-        if "bidirectional" in name and base is masking_utils.bidirectional_mask_function:
+        if name == _BOTH_WAYS and base is masking_utils.bidirectional_mask_function:
             return {"window": (size, size)}
     return None
 
@@ -109,11 +92,10 @@ class _Unknown(Exception):
 
 def _opened(rule: Rule) -> tuple[str, dict[str, Any]]:
     """Return the name of the library's function that made a rule, and what the rule holds."""
-    code = getattr(rule, "__code__", None)
-    if code not in _MADE_BY:
+    if getattr(rule, "__globals__", None) is not vars(masking_utils):
         return "", {}
-    cells = zip(code.co_freevars, rule.__closure__ or (), strict=True)
-    return _MADE_BY[code], {name: cell.cell_contents for name, cell in cells}
+    cells = zip(rule.__code__.co_freevars, rule.__closure__ or (), strict=True)
+    return rule.__qualname__.partition(".")[0], {name: cell.cell_contents for name, cell in cells}
 
 
 def _runs(rule: Rule, at: Tensor, origins: Tensor | None, packed: bool = False) -> list[Run]:

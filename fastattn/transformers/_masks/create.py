@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from ..torch._kernel import Options
-from ._compiled import mask_in_graph
-from ._documents import find_documents
-from ._keywords import callers_bounds
-from ._lazy import LazyMask
-from ._names import descends_from_library
-from ._rules import Request, Rule, band_of, mask_of, mask_of_runs
+from ...torch._kernel import Options
+from ...torch._private import are_func_transforms_active, has_storage, is_jit_tracing
+from .._names import descends_from_library
+from .._running import Bounds, note, running, running_bounds
+from .compiled import mask_in_graph
+from .documents import as_options, find_documents
+from .lazy import LazyMask, additive, visible
+from .rules import Request, Rule, Run, band_of, mask_of, mask_of_runs
 
 #: By configuration class: whether its models declare that they can read the masks of "sdpa".
 SUPPORTS_SDPA: dict[type, bool] = {}
@@ -38,10 +39,12 @@ def create_mask(
     config, dtype = kwargs.get("config"), kwargs.get("dtype", torch.float32)
     as_sdpa = SUPPORTS_SDPA.get(type(config), False)
     may_skip = kwargs.pop("allow_is_causal_skip", True)
+    bounds = running_bounds(config)
     # No mask means full attention only to the library's own layers: see `_is_causal`.
     skip_full = (
         kwargs.pop("allow_is_bidirectional_skip", False)
         and mask_function is masking_utils.bidirectional_mask_function
+        and bounds is None
         and descends_from_library(type(config))
     )
     use_vmap = kwargs.get("use_vmap", False)
@@ -49,29 +52,52 @@ def create_mask(
     if not is_usual or torch.compiler.is_compiling():
         if skip_full and attention_mask is None and not torch.compiler.is_exporting():
             return None
+        apart = {} if bounds is None else as_options(_documents(request, bounds, attention_mask))
         if is_usual and _is_compiled_to_run() and q_length > FEW_QUERIES:
-            return mask_in_graph(
-                request, attention_mask, use_vmap, torch.bool if as_sdpa else dtype
-            )
-        dense = masking_utils.sdpa_mask if as_sdpa else masking_utils.eager_mask
-        kwargs.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=skip_full)
-        return dense(*request, attention_mask, **kwargs)
+            kind = torch.bool if as_sdpa else dtype
+            return mask_in_graph(request, attention_mask, use_vmap, kind, apart)
+        # To skip a mask the library would read the padding, which a tracer or vmap forbids.
+        kwargs.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+        keep: Any = masking_utils.sdpa_mask(*request, attention_mask, **kwargs)
+        if apart:
+            keep = keep & visible(apart, q_length, kv_length)
+        return keep if as_sdpa else additive(keep, dtype)
 
     # A static cache advances its offsets in place, so they are read now.
     request = Request(batch_size, q_length, kv_length, int(q_offset), int(kv_offset), mask_function)
-    keywords = callers_bounds()
-    options = _options(request, attention_mask, use_vmap, not may_skip, keywords, config)
+    if (
+        mask_function is not masking_utils.bidirectional_mask_function
+        and running.keywords is not None
+    ):
+        running.padding = attention_mask
+    documents = None if bounds is None else _documents(request, bounds, attention_mask)
+    options = _options(request, attention_mask, use_vmap, not may_skip, documents)
     if not options and (skip_full or (q_length == 1 and as_sdpa and may_skip)):
         return None
-    shape = (batch_size, 1, q_length, kv_length)
-    return LazyMask(shape, dtype, options, keywords.get("cu_seq_lens_q"))
+    return LazyMask((batch_size, 1, q_length, kv_length), dtype, options, bounds and bounds[0])
+
+
+def _documents(request: Request, bounds: Bounds, padding: Tensor | None) -> Run:
+    B, L, S, position, first_key, rule = request
+    # With nothing cached, keys past the queries' own are the empty end of a static cache.
+    if L < S and rule is not masking_utils.bidirectional_mask_function and position == first_key:
+        S = L
+    note("bounds")
+    return find_documents(bounds, B, L, S, padding)
 
 
 def _is_usual(request: Request, padding: Tensor | None, device: Any) -> bool:
     """Whether the inputs are as the library makes them on the CPU, with no tracer watching."""
-    is_traced = not torch.compiler.is_dynamo_compiling() and torch._C._is_tracing()
-    if is_traced or device not in (_CPU, "cpu"):
+    if device not in (_CPU, "cpu"):
         return False
+    if not torch.compiler.is_dynamo_compiling():
+        if is_jit_tracing():
+            return False
+        # Any rule but a band may hold a tensor that is mapped.
+        if are_func_transforms_active() and (
+            band_of(request.rule) is None or (padding is not None and not has_storage(padding))
+        ):
+            return False
     for offset in (request.q_offset, request.kv_offset):
         if isinstance(offset, Tensor) and offset.numel() != 1:
             return False
@@ -90,17 +116,10 @@ def _options(
     padding: Tensor | None,
     use_vmap: bool,
     is_static: bool,
-    keywords: dict[str, Any],
-    config: Any,
+    documents: Run | None,
 ) -> Options:
-    B, L, S, position, first_key, rule = request
+    _, L, S, position, first_key, rule = request
     offset = position - first_key
-    documents = None
-    if keywords:
-        # With nothing cached, keys past the queries' own are the empty end of a static cache.
-        keys = L if offset == 0 and rule is not masking_utils.bidirectional_mask_function else S
-        documents = find_documents(keywords, config, B, L, keys, padding)
-
     options = band_of(rule)
     if options is None:
         if L <= FEW_QUERIES and documents is None:

@@ -6,22 +6,20 @@ full attention we let it only write the new ones, and give the model stand-ins f
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from transformers.generation import continuous_batching
 
-from .. import _core
-from ..torch._dispatch import attend
-from ..torch._kernel import Options, _lend, result_type
-from ._lazy import Deferred
-from ._names import PRECISIONS
-from ._wrapping import wrap
+from ... import _core
+from ...torch._dispatch import attend
+from ...torch._kernel import Options, _lend, result_type
+from .._deferred import Deferred
+from .._names import is_ours
+from .._wrapping import wrap
 
 #: What the library passes to each layer of a batch, beside the bounds.
 BATCH_KEYWORDS = frozenset(
@@ -57,37 +55,14 @@ class _Gathered(Deferred):
 def serve_batches() -> None:
     """Let `generate_batch` take our names."""
     manager = continuous_batching.ContinuousBatchingManager
-    wrap(manager, "__init__", _refuse_other_releases)
-    if _is_known():
-        wrap(manager, "switch_to_cb_friendly_attn", _keep_implementation)
-        wrap(continuous_batching.PagedAttentionCache, "update", _update)
-
-
-def _is_known() -> bool:
-    """Whether the library's paged cache is of the kind that this file was written for."""
-    parameters = inspect.signature(continuous_batching.PagedAttentionCache.update).parameters
-    return (
-        list(parameters) == ["self", "key_states", "value_states", "layer_idx", "kwargs"]
-        and hasattr(continuous_batching, "cache_allocators")
-        and hasattr(continuous_batching.ContinuousBatchingManager, "switch_to_cb_friendly_attn")
-    )
-
-
-def _refuse_other_releases(
-    original: Callable[..., None], manager: Any, model: Any, *args: Any, **kwargs: Any
-) -> None:
-    if (name := model.config._attn_implementation) in PRECISIONS and not _is_known():
-        raise ValueError(
-            f'"{name}" cannot serve generate_batch in Transformers {transformers.__version__}: '
-            'use Transformers 5.27, or attn_implementation="sdpa"'
-        )
-    original(manager, model, *args, **kwargs)
+    wrap(manager, "switch_to_cb_friendly_attn", _keep_implementation)
+    wrap(continuous_batching.PagedAttentionCache, "update", _update)
 
 
 def _keep_implementation(
     original: Callable[..., None], manager: Any, model: Any, *args: Any, **kwargs: Any
 ) -> None:
-    if model.config._attn_implementation not in PRECISIONS:
+    if not is_ours(model):
         original(manager, model, *args, **kwargs)
 
 
@@ -101,7 +76,7 @@ def _update(
     kwargs: dict[str, Any],
 ) -> tuple[Tensor, Tensor]:
     """`kwargs` are the layer's own, which it goes on to pass to attention."""
-    if cache.config._attn_implementation not in PRECISIONS:
+    if not is_ours(cache):
         return original(cache, key_states, value_states, layer_idx, kwargs)
     allocator = cache.layer_to_allocator[layer_idx]
     kwargs["fastattn_window"] = getattr(allocator, "sliding_window", None)

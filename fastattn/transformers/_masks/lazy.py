@@ -1,82 +1,18 @@
-"""Tensors, above all masks, that hold only their structure until something reads them."""
+"""The mask that a model holds: it carries the kernel's options, and is filled in only if read."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from .._mask import Mask
-from ..torch._kernel import Options
-from ..torch._structure import take_apart
+from ..._mask import Mask
+from ...torch._kernel import Options
+from ...torch._structure import take_apart
+from .._deferred import Deferred
 
-_CPU = torch.device("cpu")
 _aten = torch.ops.aten
-
-
-def _on_values(name: str) -> Callable[..., Any]:
-    """Make the method `name`, for those of `Tensor` that read memory past the dispatcher."""
-
-    def method(self: Deferred, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self.give_out(), name)(*args, **kwargs)
-
-    return method
-
-
-class Deferred(Tensor):
-    """A tensor whose values are made only for code other than our attention function.
-
-    It reads, saves and loads as a plain tensor.
-    """
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    #: The values, once something has a view of them or has written to them.
-    given_out: Tensor | None = None
-
-    @classmethod
-    def make(cls, shape: tuple[int, ...], dtype: torch.dtype) -> Self:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
-
-    def _build(self) -> Tensor:
-        raise NotImplementedError
-
-    def to_values(self) -> Tensor:
-        """Return the values as an ordinary tensor, to be read and not kept."""
-        return self._build() if self.given_out is None else self.given_out
-
-    def give_out(self) -> Tensor:
-        """Return the values as an ordinary tensor, through which they may be changed."""
-        self.given_out = self.to_values()
-        return self.given_out
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        def read(x: Deferred) -> Tensor:
-            return x.give_out() if func.is_view or func._schema.is_mutable else x.to_values()
-
-        args, kwargs = tree_map_only(Deferred, read, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-    numpy = _on_values("numpy")
-    data_ptr = _on_values("data_ptr")
-    untyped_storage = _on_values("untyped_storage")
-    __dlpack__ = _on_values("__dlpack__")
-
-    def tolist(self) -> Any:
-        return self.to_values().tolist()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.to_values().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.to_values().clone()
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.to_values())
 
 
 class LazyMask(Deferred):
@@ -87,7 +23,7 @@ class LazyMask(Deferred):
     """
 
     options: Options
-    #: The bounds of packed documents that `options` already honour.
+    #: The `cu_seq_lens_q` of the packed documents that `options` already honour.
     bounds: object
     #: The mask of which this one is some rows, and the first of them.
     whole: tuple[LazyMask, int] | None
@@ -152,16 +88,23 @@ def _for_rows(options: Options, kept: range, L: int) -> Options:
     for name in ("mask", "mask_rows"):
         if name in options:
             options[name] = options[name].expand(-1, -1, L, -1)[:, :, rows]
+    for name in ("mask_starts", "mask_ends"):
+        if name in options:
+            options[name] = options[name][:, :, rows]
     return options
 
 
 def as_values(options: Options, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Return the mask that "eager" would add in place of `options`, or for bool that of "sdpa"."""
-    keep = visible(options, shape[2], shape[3])
+    keep = visible(options, shape[2], shape[3]).expand(shape)
     if dtype == torch.bool:
-        return keep.expand(shape).clone(memory_format=torch.contiguous_format)
-    values = torch.full(shape, torch.finfo(dtype).min, dtype=dtype, device="cpu")
-    return values.masked_fill_(keep, 0)
+        return keep.clone(memory_format=torch.contiguous_format)
+    return additive(keep, dtype).contiguous()
+
+
+def additive(keep: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the mask that "eager" would add in place of one of bools."""
+    return torch.where(keep, keep.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
 
 def visible(options: Options, L: int, S: int) -> Tensor:

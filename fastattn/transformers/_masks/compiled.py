@@ -13,18 +13,19 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from .._mask import Mask
-from .._mask_lines import WORD_BITS
-from ..torch._kernel import Options
-from ._lazy import LazyMask, as_values
-from ._rules import Request
+from ..._mask import Mask
+from ..._mask_lines import WORD_BITS
+from ...torch._kernel import Options
+from ...torch._private import is_making_graph, write_count
+from .lazy import LazyMask, as_values
+from .rules import Request
 
 # The loop over blocks of rows is unrolled into the graph, so a small mask gets fewer of them.
 _FEW_BLOCKS, _MANY_BLOCKS, _MANY_PAIRS = 8, 32, 1 << 24
 
 
 def mask_in_graph(
-    request: Request, padding: Tensor | None, use_vmap: bool, dtype: torch.dtype
+    request: Request, padding: Tensor | None, use_vmap: bool, dtype: torch.dtype, documents: Options
 ) -> Tensor:
     """Return a mask of bools, or the additive one in a float type."""
     B, L, S, position, first_key, rule = request
@@ -39,7 +40,7 @@ def mask_in_graph(
     if padding is not None:
         padded: Any = masking_utils.prepare_padding_mask(padding, S, first_key)
         options["key_mask"] = padded[:B, first_key : first_key + S].clone()
-    mask: Tensor = _carrier(B, L, S, dtype, **options)
+    mask: Tensor = _carrier(B, L, S, dtype, **options, **documents)
     return mask
 
 
@@ -62,26 +63,20 @@ def _ask_in_blocks(
     return joined
 
 
-def _is_traced() -> bool:
-    """Whether a compiler is looking at a function that Dynamo left whole, or it runs for real."""
-    keys = torch._C._TorchDispatchModeKey
-    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
-
-
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _carrier(B: int, L: int, S: int, dtype: torch.dtype, **options: Any) -> Tensor:
-    if not _is_traced():
+    if not is_making_graph():
         return LazyMask((B, 1, L, S), dtype, options, None)
     mask = as_values(options, (B, 1, L, S), dtype)
     if not mask.is_inference():
-        mask._fastattn_structure = options, mask._version  # type: ignore[attr-defined]
+        mask._fastattn_structure = options, write_count(mask)  # type: ignore[attr-defined]
     return mask
 
 
 def carried_options(mask: Tensor) -> Options | None:
     """Return the options that a traced mask stands for, unless the model has changed it."""
     options, version = getattr(mask, "_fastattn_structure", (None, None))
-    return options if options is not None and mask._version == version else None
+    return options if options is not None and write_count(mask) == version else None
 
 
 def _new_block(block: Tensor, first: Tensor, L: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

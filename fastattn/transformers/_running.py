@@ -1,0 +1,53 @@
+"""What a running call of a model knows, and Transformers does not pass to those who need it.
+
+`_calls` sets it on entering a model's `forward`, and puts it back on leaving. It lasts no longer,
+so whatever a checkpoint's second pass needs must travel in the layers' arguments: the mask
+function reads the bounds here, and the mask carries them on.
+"""
+
+from __future__ import annotations
+
+import collections
+import threading
+from typing import Any
+
+from torch import Tensor
+
+from ..torch._private import assume_constant_result
+
+#: `cu_seq_lens_q` and `cu_seq_lens_k`, which are equal unless some keys are cached.
+Bounds = tuple[Tensor, Tensor]
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        #: The innermost model and its bounds, if it has any and its `forward` is the library's.
+        self.packed: tuple[Any, Bounds] | None = None
+        #: The keywords given to the outermost model.
+        self.keywords: dict[str, Any] | None = None
+        #: The 2-D attention mask of the last causal mask that this call made.
+        self.padding: Tensor | None = None
+
+
+running = _Running()
+_EVENTS: collections.Counter[str] = collections.Counter()
+
+
+def running_bounds(config: Any) -> Bounds | None:
+    """Return the bounds of the running model, to a mask or a layer that has its configuration."""
+    packed = running.packed
+    return packed[1] if packed is not None and type(packed[0].config) is type(config) else None
+
+
+# The compiler runs these two while it traces, and leaves them out of its graph.
+
+
+@assume_constant_result
+def note(event: str) -> None:
+    """Count one "attention", or one use of "bounds"."""
+    _EVENTS[event] += 1
+
+
+@assume_constant_result
+def count(event: str) -> int:
+    return _EVENTS[event]
