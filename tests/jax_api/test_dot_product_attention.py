@@ -8,18 +8,13 @@ from support import normal
 
 jax = pytest.importorskip("jax")
 
+from jax_support import assert_same  # noqa: E402
+
 from fastattn.jax import dot_product_attention  # noqa: E402
 
 Q, K, V = normal(2, 5, 4, 8), normal(2, 9, 2, 8, seed=1), normal(2, 9, 2, 8, seed=2)
 KEEP, BIAS = (normal(2, 1, 5, 9) > -1) | (np.arange(9) == 0), normal(4, 5, 9)
 LENGTHS = np.int32([12, 4])
-
-
-def assert_same(got, want, error=1e-5):
-    assert jax.tree.structure(got) == jax.tree.structure(want)
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        np.testing.assert_allclose(np.float64(a), np.float64(b), error, error, equal_nan=False)
 
 
 def with_gradients(function, arrays, **arguments):

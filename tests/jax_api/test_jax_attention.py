@@ -15,10 +15,13 @@ from fastattn import GridBias, Mask, RelativeBias, _core
 
 jax = pytest.importorskip("jax")
 
+import jax_support  # noqa: E402
+
 import fastattn.jax  # noqa: E402
 from fastattn.jax import attention  # noqa: E402
 
 jnp = jax.numpy
+assert_same = functools.partial(jax_support.assert_same, error=0)
 Q, K, V = normal(2, 4, 5, 8), normal(2, 2, 6, 8, seed=1), normal(1, 2, 6, 3, seed=2)
 FIXED = {"causal": True, "softcap": 3.0, "window": [3, None], "scale": 0.4, "threads": 2}
 TRACED = {
@@ -33,13 +36,6 @@ BIASES = {
     "relative": RelativeBias(normal(4, 5)),
     "grid": GridBias(normal(2, 4, 5, 2), normal(5, 3)),
 }
-
-
-def assert_same(got, want, error=0):
-    assert jax.tree.structure(got) == jax.tree.structure(want)
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        np.testing.assert_allclose(a, b, error, error, equal_nan=False)
 
 
 def stacked(results):
@@ -92,7 +88,7 @@ def test_the_gradient_of_lse():
         return attention(q, k, k, scale=1, return_lse=True)[1].sum()
 
     got, want = (jax.jit(jax.grad(f, (0, 1)))(Q[0, 0], K[0, 0]) for f in (ours, plain))
-    assert_same(got, want, 1e-5)
+    assert_same(got, want, error=1e-5)
 
 
 @pytest.mark.parametrize("mapped", ["k", "bias", "kv_lengths"])
@@ -122,7 +118,7 @@ def test_vmap_is_one_call_with_a_gradient_for_each_entry(mapped):
         assert (forward.call_count, backward.call_count) == (1, 1)
         forward.reset_mock()  # They hold views of XLA's buffers.
         backward.reset_mock()
-    assert_same(got, want, 1e-5)
+    assert_same(got, want, error=1e-5)
 
 
 @pytest.mark.slow
@@ -138,13 +134,15 @@ def test_jacobians_inside_scan_and_checkpoint():
     got, want = (
         jax.jit(jax.vmap(jax.jacrev(functools.partial(stack, f))))(xs) for f in (attention, plain)
     )
-    assert_same(got, want, 1e-5)
+    assert_same(got, want, error=1e-5)
 
 
 def test_a_mask_is_an_argument_of_jit():
     call = jax.jit(lambda mask: attention(Q, K, V, mask=mask))
     for dense in TRACED["mask"], ~TRACED["mask"]:
-        assert_same(call(Mask.from_dense(dense)), fastattn.attention(Q, K, V, mask=dense), 1e-6)
+        assert_same(
+            call(Mask.from_dense(dense)), fastattn.attention(Q, K, V, mask=dense), error=1e-6
+        )
 
 
 def test_seeds():

@@ -10,6 +10,7 @@ jax = pytest.importorskip("jax")
 
 from jax.sharding import AxisType, NamedSharding  # noqa: E402
 from jax.sharding import PartitionSpec as P  # noqa: E402
+from jax_support import assert_same  # noqa: E402
 
 from fastattn.jax import attention, dot_product_attention  # noqa: E402
 
@@ -26,11 +27,6 @@ def mesh_of(*kinds):
 
 def put(x, mesh, spec):
     return jax.device_put(x, NamedSharding(mesh, spec))
-
-
-def assert_same(got, want):
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        np.testing.assert_allclose(a, b, 1e-5, 2e-5, equal_nan=False)
 
 
 def with_gradients(function):

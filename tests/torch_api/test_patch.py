@@ -30,11 +30,6 @@ PADDING = torch.arange(7) >= torch.tensor([[7], [3], [5]])
 FUTURE = torch.ones(7, 7, dtype=torch.bool).triu(1)
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def check(program, calls, kernels=None, **tolerances):
     """Compare a program with and without the patch: its values, types and order in memory."""
     want = program()

@@ -38,11 +38,6 @@ OPTIONS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 @pytest.fixture(params=["inference", "autograd", "operator"])
 def grad(request):
     """Take each route to the kernels, and say whether the inputs are to need gradients."""
@@ -234,19 +229,15 @@ def test_generator_is_left_alone_without_a_need():
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize(("count", "given", "used"), [(1, None, 1), (3, None, 3), (3, 2, 2)])
-def test_threads_follow_pytorch(count, given, used):
+@pytest.mark.parametrize(
+    ("count", "given", "used"), [(1, None, 1), (3, None, 3), (3, 2, 2), (2, 2, 2), (2, 64, 64)]
+)
+def test_threads_follow_pytorch_and_openmp_is_asked_for_no_more(count, given, used):
     with torch_threads(count), kernel_calls() as forward, kernel_calls("backward") as backward:
         attention(*qkv(), threads=given)
         attention(*qkv(grad=True), threads=given).sum().backward()
-    assert [call["threads"] for call in forward + backward] == [used] * 3
-
-
-@pytest.mark.parametrize(("given", "on_openmp"), [(None, True), (2, True), (64, False)])
-def test_openmp_is_never_asked_for_more_threads_than_pytorch_has(given, on_openmp):
-    with torch_threads(2), kernel_calls() as calls:
-        attention(*qkv(), threads=given)
-    assert calls[0]["openmp"] is on_openmp
+    asked = [(call["threads"], call["openmp"]) for call in forward + backward]
+    assert asked == [(used, used <= count)] * 3
 
 
 @pytest.mark.parametrize("precision", ["high", "low"])
@@ -303,6 +294,8 @@ def test_a_forked_child_does_not_wait_for_pytorchs_threads():
         ("mask", torch.ones(L, S, dtype=torch.int64)),
         ("mask", torch.ones(S, L, dtype=torch.bool)),
         ("mask", "causal"),
+        ("bias", torch.zeros(L, S, dtype=torch.complex64)),
+        ("sinks", torch.zeros(H, dtype=torch.float8_e5m2)),
         ("bias", [[1.0], [1.0, 2.0]]),
         ("window", 3),
         ("window", (1.5, 0)),
@@ -329,27 +322,31 @@ def test_bad_arguments_are_named(name, value, grad):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
-@pytest.mark.parametrize("name", ["q", "k", "bias"])
-def test_nested_tensors_are_named(name, layout, grad):
-    nested = torch.nested.nested_tensor([randn(L, H, 6), randn(3, H, 6)], layout=layout)
-    arguments = {**dict(zip("qkv", qkv(grad=grad), strict=True)), name: nested}
-    with pytest.raises(TypeError, match=f"{name} is nested"):
-        attention(**arguments)
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        *itertools.product(["q", "k", "bias"], [torch.strided, torch.jagged]),
+        ("mask", None),
+        ("bias", None),
+    ],
+)
+def test_nested_tensors_and_causal_biases_are_named(name, layout, grad):
+    from torch.nn.attention.bias import causal_upper_left
+
+    x, words = causal_upper_left(L, S), "a CausalBias"
+    if layout:
+        x, words = (
+            torch.nested.nested_tensor([randn(L, H, 6), randn(3, H, 6)], layout=layout),
+            "nested",
+        )
+    with pytest.raises(TypeError, match=f"{name} is {words}"):
+        attention(**dict(zip("qkv", qkv(grad=grad), strict=True)) | {name: x})
 
 
 @pytest.mark.parametrize("bounds", [None, [1, 9], [0, 5, 4, 9], [0, 10], [0.0, 9.0]])
 def test_bad_sequence_bounds_are_named(bounds):
     with pytest.raises((TypeError, ValueError), match="cu_seqlens_q"):
         attention_varlen(*randn(3, 9, H, 6), bounds)
-
-
-@pytest.mark.parametrize("name", ["mask", "bias"])
-def test_causal_bias_is_refused(name):
-    from torch.nn.attention.bias import causal_upper_left
-
-    with pytest.raises(TypeError, match=f"{name} is a CausalBias"):
-        attention(*qkv(), **{name: causal_upper_left(L, S)})
 
 
 @pytest.mark.parametrize("extra", ["torch", "transformers"])

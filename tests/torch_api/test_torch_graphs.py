@@ -6,9 +6,11 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch_support import kernel_calls, randn, run_in_onnx, stats_calls  # noqa: E402
 
+from fastattn import Mask, RelativeBias  # noqa: E402
 from fastattn.torch import _dispatch, _plain, attention, attention_varlen  # noqa: E402
 from fastattn.torch import scaled_dot_product_attention as ours  # noqa: E402
 
@@ -26,11 +28,16 @@ OPTIONS = {
     "lengths": lambda: {"kv_lengths": torch.tensor([0, 6]), "q_offset": 1, "causal": True},
     "alibi": lambda: {"alibi_slopes": randn(B, H), "window": (None, 2)},
 }
+OBJECTS = {
+    "objects": lambda: {
+        "mask": Mask.from_dense(torch.rand(B, 1, L, S) > 0.6),
+        "bias": RelativeBias(randn(H, 5)),
+    }
+}
 
 
 @pytest.fixture(autouse=True)
 def _fresh():
-    torch.manual_seed(0)
     torch.compiler.reset()
 
 
@@ -80,11 +87,13 @@ def test_onnx(exporter):
 
 
 @pytest.mark.parametrize("layout", ["HLD", "LHD"])
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("name", OPTIONS | OBJECTS)
 def test_the_plain_form_has_every_option(name, layout):
     inputs = [x.transpose(1, 2) if layout == "LHD" else x for x in qkv(B)]
-    options = {**OPTIONS[name](), "layout": layout}
+    options = {**(OPTIONS | OBJECTS)[name](), "layout": layout}
     assert_close(_plain.attention(*inputs, options), attention(*inputs, **options, return_lse=True))
+    weights, _ = _plain.weights(*qkv(B)[:2], options)
+    assert torch.equal(weights > 0, _plain.visible(options, L, S).expand_as(weights))
 
 
 @pytest.mark.parametrize("more", [{}, {"q_offset": torch.tensor([1, 0, 2])}])
@@ -100,24 +109,28 @@ def test_the_plain_form_of_packed_sequences(more):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("tracer", ["compile", "export", "trace"])
-def test_a_graph_saves_statistics_only_when_it_needs_gradients(tracer):
-    module, inputs = Calls(lambda *x: attention(*x, precision="high")), qkv(B)
+@pytest.mark.parametrize("tracer", ["compile", "export", "trace", "make_fx", "pre_dispatch"])
+def test_a_graph_holds_the_call_and_saves_statistics_only_for_gradients(tracer):
+    module, inputs = Calls(lambda *x: attention(*x, causal=True, precision="high")), qkv(B)
     with torch.no_grad():
         graph = {
             "compile": lambda: torch.compile(module, backend="aot_eager", fullgraph=True),
             "export": lambda: torch.export.export(module, inputs).module(),
             "trace": lambda: torch.jit.trace(module, inputs),
+            "make_fx": lambda: make_fx(module)(*inputs),
+            "pre_dispatch": lambda: make_fx(module, pre_dispatch=True)(*inputs),
         }[tracer]()
+    inputs = qkv(B)
     for mode in (torch.no_grad, torch.inference_mode, torch.enable_grad):
         with mode(), stats_calls() as calls:
-            graph(*inputs)
+            out = graph(*inputs)
         assert calls == [False]
+        assert_close(out, module(*inputs), rtol=0, atol=0)
     inputs = qkv(B, grad=True)
     with stats_calls() as calls:
         found = torch.autograd.grad(graph(*inputs).sin().sum(), inputs)
     assert calls == [True]
-    assert_close(found, torch.autograd.grad(attention(*inputs).sin().sum(), inputs))
+    assert_close(found, torch.autograd.grad(attention(*inputs, causal=True).sin().sum(), inputs))
 
 
 def assert_mapped(function, inputs, axes, calls=1, **how):
@@ -164,6 +177,7 @@ def test_vmap_over_options(name):
 
 
 def test_vmap_of_the_drop_in_and_of_packed_sequences():
+    assert_mapped(attention, qkv(B, grad=True), (0, 0, 0))
     assert_mapped(lambda *x: ours(*x, enable_gqa=True), qkv(3, B, grad=True), (0, 0, 0))
 
     def packed(q, k, v, sinks):

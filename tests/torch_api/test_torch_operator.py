@@ -5,7 +5,6 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from torch.autograd import forward_ad  # noqa: E402
-from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
@@ -22,7 +21,6 @@ from fastattn.torch import (  # noqa: E402
 
 @pytest.fixture(autouse=True)
 def _fresh():
-    torch.manual_seed(0)
     torch.compiler.reset()
 
 
@@ -118,23 +116,6 @@ def test_compiled_dropout_is_fresh_and_seeded():
     assert_close(compiled(*inputs), first, rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("tracer", ["export", "make_fx", "pre_dispatch", "jit"])
-def test_tracers_record_the_call(tracer):
-    class Layer(torch.nn.Module):
-        def forward(self, q, k, v):
-            return attention(q, k, v, causal=True)
-
-    traced = {
-        "export": lambda *x: torch.export.export(Layer(), x).module(),
-        "make_fx": make_fx(Layer()),
-        "pre_dispatch": make_fx(Layer(), pre_dispatch=True),
-        "jit": lambda *x: torch.jit.trace(Layer(), x),
-    }[tracer](*qkv())
-    inputs = qkv()
-    assert_close(traced(*inputs), Layer()(*inputs), rtol=0, atol=0)
-
-
 def test_meta_tensors_give_shapes():
     out = attention(*(x.to("meta") for x in qkv()))
     assert (out.device.type, out.shape) == ("meta", (2, 4, 5, 6))
@@ -223,29 +204,27 @@ def test_a_checkpoint_may_change_route():
     assert_close(torch.autograd.grad(out.square().sum(), inputs), wanted, rtol=0, atol=0)
 
 
-def test_second_derivative_is_an_error():
-    q, k, v = qkv(grad=True)
-    (d_q,) = torch.autograd.grad(attention(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        (d_q.square().sum() + q.sum()).backward()
+def second_derivative(call, q):
+    (d_q,) = torch.autograd.grad(call(q.requires_grad_()), q, create_graph=True)
+    (d_q.square().sum() + q.sum()).backward()
+
+
+def with_a_tangent(call, q):
+    with forward_ad.dual_level():
+        call(forward_ad.make_dual(q, torch.ones_like(q)))
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_tangents_are_never_dropped():
+@pytest.mark.parametrize(
+    ("differentiate", "words"),
+    [
+        (second_derivative, "no second derivative"),
+        (with_a_tangent, "q has a tangent"),
+        (lambda call, q: torch.func.jvp(call, (q,), (q,)), "q has a tangent"),
+        (lambda call, q: torch.func.grad(call)(q), "q requires a gradient inside"),
+    ],
+)
+def test_derivatives_that_we_lack_are_refused(differentiate, words):
     q, k, v = qkv()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="q has a tangent"):
-        attention(forward_ad.make_dual(q, torch.ones_like(q)), k, v)
-    with pytest.raises(NotImplementedError, match="q has a tangent"):
-        torch.func.jvp(lambda q: attention(q, k, v), (q,), (q,))
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_vmap():
-    inputs = qkv(grad=True)
-    assert_close(with_gradients(torch.vmap(attention), inputs), with_gradients(attention, inputs))
-
-
-def test_functional_gradients_are_an_error():
-    q, k, v = qkv()
-    with pytest.raises(NotImplementedError, match="q requires a gradient inside"):
-        torch.func.grad(lambda q: attention(q, k, v).sum())(q)
+    with pytest.raises(NotImplementedError, match=words):
+        differentiate(lambda q: attention(q, k, v).sum(), q)

@@ -24,11 +24,6 @@ MODES = [torch.enable_grad] * 8 + [torch.no_grad, torch.inference_mode]
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-3, torch.bfloat16: 0.1}
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 class Program:
     """Every choice follows from the seed, so that both functions get the same program."""
 
@@ -146,19 +141,14 @@ def test_random_programs(way, part):
     assert sum(compare(seed, *call) for seed in seeds) > 0.5 * PROGRAMS
 
 
-def gradients(function, *tensors, between=lambda out: None, **options):
-    inputs = [x.detach().requires_grad_() for x in tensors[:3]]
-    out = function(*inputs, *tensors[3:], **options)
-    between(out)
-    return torch.autograd.grad(out.float().square().sum(), inputs)
-
-
-@pytest.mark.parametrize("shape", [(2, 5, 8), (1, 2, 5, 8)])
-def test_a_mask_from_inference_mode(shape):
+@pytest.mark.parametrize(("shape", "added"), [((2, 5, 8), 0), ((1, 2, 5, 8), 0), ((2, 5, 8), 1)])
+def test_a_mask_from_inference_mode_and_a_result_that_is_changed(shape, added):
     with torch.inference_mode():
         mask = torch.rand(5, 5) > 0.3
-    tensors = *randn(3, *shape), mask
-    assert_close(gradients(ours, *tensors), gradients(theirs, *tensors))
+    inputs = [randn(*shape, grad=True) for _ in "qkv"]
+    outs = [function(*inputs, mask) for function in (ours, theirs)]
+    outs = [out.add_(added) if added else out for out in outs]
+    assert_close(*(torch.autograd.grad(out.square().sum(), inputs) for out in outs))
 
 
 def test_a_mask_is_copied_at_its_unbroadcast_size():
@@ -171,12 +161,6 @@ def test_a_mask_is_copied_at_its_unbroadcast_size():
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
         ours(*randn(3, 2, 4, 50, 8, grad=True), mask)
     assert (torch.bool, 50) in sizes
-
-
-def test_a_result_that_is_changed_in_place():
-    tensors = randn(3, 2, 5, 8)
-    results = [gradients(f, *tensors, between=lambda out: out.add_(1)) for f in (ours, theirs)]
-    assert_close(*results)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -17,11 +17,6 @@ from fastattn.torch import scaled_dot_product_attention as ours  # noqa: E402
 theirs = torch.nn.functional.scaled_dot_product_attention
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def strides(x):
     return [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
 
@@ -197,6 +192,7 @@ def test_tensors_that_the_extension_cannot_read():
     assert not compare(q, k.to_sparse(), v)
     assert not compare(q, k, v, torch.ones(5, 5).to_sparse())
     assert compare(q, torch.complex(k, k).conj().imag, v)
+    assert compare(q, torch._efficientzerotensor(k.shape), v)
     assert compare(*randn(3, *[1] * 34, 2, 2)) is False
     assert compare(*(randn(3, 1, 1, 1, 1).expand(-1, -1, -1, -1, 2**20 + 1) / 1e3)) is not None
 
