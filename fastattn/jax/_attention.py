@@ -20,7 +20,9 @@ from .._types import Layout, Precision, Window
 from ._callbacks import Call, Operands, attend, sums_type
 from ._sharding import plan
 
-_DEFAULTS = {name: option.default for name, option in OPTIONS.items() if option.kind != "result"}
+_DEFAULTS: dict[str, Any] = {
+    name: option.default for name, option in OPTIONS.items() if option.kind != "result"
+}
 
 for _kind in RelativeBias, GridBias:
     jax.tree_util.register_pytree_node(  # type: ignore[type-var]

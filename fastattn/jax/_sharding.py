@@ -99,6 +99,8 @@ class Split(NamedTuple):
 
 def plan(operands: dict[str, Any], shape: tuple[int, ...], layout: str) -> Split | None:
     """Decide how to split a call whose result has this shape. None means that there is no mesh."""
+    if jax.device_count() == 1:
+        return None
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes or mesh.auto_axes), None)
     if mesh is None or jax.sharding.get_abstract_mesh().manual_axes:  # the caller has split it

@@ -19,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _core
 from ._private import (
+    COMPILER_MODULE,
     are_all_transforms_vmap,
     are_func_transforms_active,
     disable_compiler_lazily,
@@ -92,7 +93,7 @@ def outside_graphs(function: Callable[_P, _R]) -> Callable[_P, _R]:
     @functools.wraps(function)
     def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
         # The compiler skips a frame without tensors, as this may be, and still traces the next.
-        may_trace = is_dynamo_compiling() or "torch._dynamo" in sys.modules
+        may_trace = is_dynamo_compiling() or COMPILER_MODULE in sys.modules
         return (disabled if may_trace else function)(*arguments, **keywords)
 
     return call

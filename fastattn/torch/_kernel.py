@@ -163,7 +163,7 @@ def backward(
     gradients: Sequence[Tensor | None],
 ) -> None:
     """Fill `gradients`: those of q, k, v and `LEARNED`, or None for any that is not wanted."""
-    results = [None if x is None else borrow(x) for x in gradients]
+    results: list[Any] = [None if x is None else borrow(x) for x in gradients]
     if "relative" in options:
         results[3] = (results[3],)
     elif "by_column" in options:

@@ -124,6 +124,9 @@ def below_vmap() -> Any:
 # ---- The compiler
 # Each public twin imports the compiler at once, which takes seconds.
 
+#: Until this module is imported, nothing can be compiled.
+COMPILER_MODULE = "torch._dynamo"
+
 #: `torch.compiler.disable`, which waits with that import until the function is called.
 disable_compiler_lazily = _disable_dynamo
 
@@ -196,7 +199,7 @@ exit_vmap = _C._functorch._vmap_decrement_nesting
 transform_level = _C._functorch.maybe_get_level
 
 #: Unlike a comparison of addresses, it also takes tensors that have no storage.
-share_memory = _C._is_alias_of
+share_memory = _C._is_alias_of  # type: ignore[attr-defined]
 
 
 def is_custom_operator(function: object) -> bool:
@@ -212,7 +215,7 @@ def write_count(x: Tensor) -> int:
 
 def without_dispatch_modes() -> Any:
     """Return a context that hides operations from dispatch modes, which have no public way out."""
-    return _disable_current_modes() if dispatch_mode_count() else contextlib.nullcontext()  # type: ignore[no-untyped-call]
+    return _disable_current_modes() if dispatch_mode_count() else contextlib.nullcontext()
 
 
 def unwatched() -> Any:

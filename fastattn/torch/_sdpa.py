@@ -85,7 +85,7 @@ def scaled_dot_product_attention(
     keywords: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
     # Other subclasses answer to PyTorch's function, but this one to whatever is in its place.
     if is_causal_bias(attn_mask) and functional.scaled_dot_product_attention is _OURS:
-        return handle_torch_function(_OURS, (attn_mask,), *arguments, **keywords)  # type: ignore[no-any-return]
+        return handle_torch_function(_OURS, (attn_mask,), *arguments, **keywords)
     return _private.native_sdpa(*arguments, **keywords)
 
 

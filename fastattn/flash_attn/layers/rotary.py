@@ -255,8 +255,8 @@ class RotaryEmbedding(torch.nn.Module):
         if self.scale is not None:
             for_k = self._cos_k_cached, self._sin_k_cached
         if kv is None:
-            rest = self.interleaved, seqlen_offset, num_heads_q
-            return apply_rotary_emb_qkv_(qkv, *for_q, *for_k, *rest)
+            rest: Any = *for_q, *for_k, self.interleaved, seqlen_offset, num_heads_q
+            return apply_rotary_emb_qkv_(qkv, *rest)
         q = apply_rotary_emb(qkv, *for_q, self.interleaved, False, seqlen_offset)
         kv = apply_rotary_emb_kv_(kv, *for_k, self.interleaved, seqlen_offset)
         return _overwrite(qkv, q), kv
