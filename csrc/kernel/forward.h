@@ -1,4 +1,4 @@
-// A forward task: rows of one KV head, against its keys or one KV split of them.
+// A forward task: rows of one KV head, or in decode of several, against their keys or one KV split.
 #ifndef FASTATTN_KERNEL_FORWARD_H
 #define FASTATTN_KERNEL_FORWARD_H
 
@@ -44,7 +44,7 @@ static size_t forward_scratch(const fa_plan *plan) {
     return lay_out_forward(&w, plan, NULL);
 }
 
-// The rows that share a band: a panel of the prefill kernel, or all of the other's.
+// The rows that share a band: a panel in prefill, and all of them in decode.
 INLINE int panel_rows(const workspace *w) {
     return w->now->task.item->decode ? w->row_count : PANEL_ROWS;
 }

@@ -8,7 +8,7 @@
 
 _Static_assert(TILE_KEYS % LANES == 0, "forward tile");
 _Static_assert(BACKWARD_ROWS % PANEL_ROWS == 0 && BACKWARD_KEYS % 2 == 0, "backward tile");
-_Static_assert(2 * DECODE_ROWS <= FA_DECODE_ROWS, "decode-query rows");
+_Static_assert(2 * DECODE_ROWS <= FA_DECODE_ROWS, "decode rows");
 
 const fa_kernels ENTRY = {
     .gemm = &FLOAT_GEMM,

@@ -41,7 +41,7 @@ static inline uint64_t enter_float_state(void) {
 #else
 #include <fenv.h>
 
-// Standard C can neither flush denormals nor mask traps work itemmeal, so only rounding is set.
+// Standard C can neither flush denormals nor mask single traps, so only rounding is set.
 static inline void restore_float_state(uint64_t saved) { fesetround((int)saved); }
 
 static inline uint64_t enter_float_state(void) {

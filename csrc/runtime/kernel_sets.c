@@ -1,5 +1,6 @@
 // The one table from a CPU's features to kernels, and which of its rows is in use. units.py builds
-// each name that a row mentions, and defines FA_HAS_NAME for the rows that the compiler can build.
+// each name that a row mentions, and defines FA_HAS_TARGET for the rows that the compiler can
+// build.
 #include "runtime/kernel_sets.h"
 
 #include <string.h>

@@ -10,11 +10,15 @@ typedef struct fa_plan fa_plan;
 // A way to multiply the matrices of the prefill and backward kernels. This is its geometry, and
 // kernel/gemm/gemm.h has its calls.
 typedef struct {
-    const char *name;
-    int mr, nr;  // the micro-kernel's block of sums: keys by rows, for scores
-    int kr;      // the numbers that one step multiplies. Packers pad each depth to this, with zeros
-    int tile_keys, backward_keys;  // of a tile in each kernel: multiples of kr
-    int operand_bytes;             // of one packed number
+    const char *name;  // for show_config
+    // The micro-kernel's block of scores: keys by rows. It sets the rate of prefetching.
+    int mr, nr;
+    // The numbers that one step multiplies: a power of two. Packers pad each depth to it with
+    // zeros.
+    int kr;
+    // The keys of a prefill tile and of a backward one. take_context states their limits.
+    int tile_keys, backward_keys;
+    int operand_bytes;  // of one packed number
     const struct gemm_calls *calls;
 } fa_gemm;
 

@@ -113,8 +113,8 @@ static void pack_rows(gradient_space *g, const fa_array *array, operand *panels,
                                     (pack_options){.factor = summed_factor, .keep_finite = true});
 }
 
-// A visible query or key that is not finite has made its d_scores NaN. Where d_out is not, the
-// row's visible weights become NaN, so that it reaches dv of the keys that the row sees, and no
+// A visible query or key that is not finite has made its d_scores NaN. Where d_out is not finite,
+// the row's visible weights become NaN, so that it reaches dv of the keys that the row sees, and no
 // other.
 static void load_rows(gradient_space *g) {
     const fa_problem *p = g->problem;

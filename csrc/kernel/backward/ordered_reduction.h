@@ -27,7 +27,7 @@ static void publish_progress(ordered_reduction *order, int64_t query) {
     fa_publish(&order->plan->progress[order->number], query);
 }
 
-// Waits until the last `work items` work items of this unit, or all earlier tasks if units are
+// Waits until the last `items` work items of this unit, or all earlier tasks if units are
 // chained, have passed `query`. False if the job is cancelled.
 static bool wait_for_earlier(ordered_reduction *order, int64_t items, int64_t query) {
     const fa_plan *plan = order->plan;

@@ -2,6 +2,7 @@
 #ifndef FASTATTN_KERNEL_COMMON_ARENA_H
 #define FASTATTN_KERNEL_COMMON_ARENA_H
 
+#include "kernel/common/target.h"
 #include "types.h"
 
 typedef struct {

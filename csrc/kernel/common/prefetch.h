@@ -134,8 +134,8 @@ INLINE void prefetch_step(prefetch_queue *list) {
 
 enum { REPEAT_BYTES = REPEAT_VECTORS * VECTOR_BYTES };
 
-// It holds all that a prefetch cursor needs, since the loops that prefetch have no registers to
-// spare.
+// Streams that are fetched together. The set also holds the cursor's constants, since the loops
+// that prefetch have no registers to spare.
 typedef struct {
     uintptr_t streams[STREAMS];  // where each starts
     int32_t bytes;               // of each stream
@@ -198,7 +198,7 @@ INLINE void add_request(prefetch_schedule *schedule, prefetch_request r, int cut
 enum { ROUND_PRICE = 1 << 16, STEP_BYTES = 256 };
 _Static_assert(STREAMS *CACHE_LINE > STEP_BYTES, "a cursor can keep up with the reading");
 
-// A kernel keeps a copy of it in registers.
+// A place in a schedule. A kernel keeps a copy in registers.
 typedef struct {
     const stream_set *now;
     ptrdiff_t done;

@@ -1,5 +1,5 @@
 // A tile holds the scores of some rows for a run of keys. In prefill and backward the rows lie
-// across the lanes, and the rows of one tile are a panel. In decode the keys do:
+// across the lanes: up to a panel of them, or BACKWARD_ROWS. In decode the keys do:
 //
 //   rows across                          keys across
 //   key 0   | row 0 | row 1 | ... |      row 0   | key 0 | key 1 | ... |
@@ -31,9 +31,8 @@ typedef struct {
     bool biased;         // `bias` holds the bias, with -inf where a mask has a hole
     bool is_exact;       // rows across, with exact products: it may lose rows, and take a bias late
     bool bias_is_late;   // adjust_scores works a structured bias out, and `bias` holds none of it
-    bool has_holes;    // a mask may hide keys inside the rows' bands, or the bias is negligible at
-                       // some
-    real *cap_slopes;  // NULL, or receives the soft cap's derivative
+    bool has_holes;      // a mask or a negligible bias may hide keys inside the rows' bands
+    real *cap_slopes;    // NULL, or receives the soft cap's derivative
 } tile;
 
 typedef real row_values[MOST_TILE_ROWS];

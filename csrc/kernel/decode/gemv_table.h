@@ -117,7 +117,7 @@ static void multiply_transposed_keys(const workspace *w, int64_t first, int coun
     }
 }
 
-// It leaves out the sequence's last tokens, if their vectors would reach past its end.
+// The arguments for some tokens, less any whose vectors would reach past the sequence's end.
 INLINE head_minor_args heads_of(const workspace *w, side which, int64_t first, int count) {
     matrix from = from_row(w->now->kv.sides[which], first);
     head_minor_args p = {
@@ -209,8 +209,7 @@ static void multiply_head_minor_values(const workspace *w, const tile *t, int fi
 }
 
 typedef struct {
-    // Writes the dot products of the work item's rows with `count` keys, to scores[row * stride +
-    // key].
+    // Writes the rows' dot products with `count` keys to scores[row * stride + key].
     void (*keys)(const workspace *w, int64_t first, int count, real *scores, ptrdiff_t stride,
                  prefetch_cursor *cursor);
     // Leaves in decode.sums the weighted values of the tile's keys first..end, counted from its

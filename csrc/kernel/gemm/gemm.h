@@ -7,12 +7,14 @@
 //   to_keys   sums[key][feature] += tile rows                  P dO, dS Q
 //
 // The other side is an operand, which the entry packs from the stored type, in a layout of its own.
-// Tiles and sums are `real`. A tile starts at a multiple of kr keys and of LANES rows.
+// Tiles and sums are `real`. A tile starts at a multiple of kr keys and of LANES rows. The rows of
+// sums are padded(features) long, and a call gets those of its tile.
 #ifndef FASTATTN_KERNEL_GEMM_GEMM_H
 #define FASTATTN_KERNEL_GEMM_GEMM_H
 
 #include "kernel/common/arena.h"
 #include "kernel/common/prefetch.h"
+#include "kernel/common/tile.h"
 #include "kernel/kv/view.h"
 #include "runtime/kernels.h"
 
@@ -28,31 +30,33 @@ typedef struct {
     int capacity, features;
 
     // Packing sets these.
-    packed layout;        // in `memory`, or in the caller's array
-    real factor;          // what is left of the factor that was asked for: the sums still need it
-    bool had_non_finite;  // keep_finite has put zeros in place of some numbers
+    packed layout;  // the entry's own, in `memory` or in the caller's array
+    // What packing has left out of the factor, by which the caller then scales the tile. A factor
+    // of 1 stays 1, and summed rows and summed tokens leave the same part.
+    real factor;
+    bool had_non_finite;  // with keep_finite, zeros have replaced some numbers
 } operand;
 
 typedef struct {
-    real factor;
-    bool keep_finite;  // for what is summed, where a hidden NaN would come in as 0 * NaN
-    bool must_copy;
-    bool few_uses;  // too few products follow to pay for a copy
+    real factor;       // 1 for scored tokens
+    bool keep_finite;  // put 0 for NaN and infinity: a hidden one would enter sums as 0 * NaN
+    bool must_copy;    // for the integer products, which read the float entry's operands
+    bool few_uses;     // too few products follow to pay for a copy
 } pack_options;
 
 // The part of a tile that a product takes, and where that starts in the operands.
 typedef struct {
-    real *data;
+    real *data;  // data[key * stride + row]
     ptrdiff_t stride;
     int keys, rows;
-    int key, row;
+    int key, row;  // its first, counted from the operands' first
 } gemm_tile;
 
 // What a worker holds for its entry.
 typedef struct {
     const struct gemm_calls *calls;
     real *scratch;
-    prefetch_queue *prefetch;  // each micro-kernel takes a step of it
+    prefetch_queue *prefetch;  // each micro-kernel should take a step of it
 } gemm_context;
 
 typedef struct gemm_calls {
@@ -60,21 +64,23 @@ typedef struct gemm_calls {
     size_t (*operand_size)(operand_role role, int capacity, int features);
     size_t (*scratch_size)(int most_features);
 
-    // Optional, around all of a worker's products: for a unit with state in the thread.
+    // Optional, around all of a worker's products: for a matrix unit with state in the thread.
     void (*start_worker)(gemm_context *), (*end_worker)(gemm_context *);
 
-    // Row r lies at from->data + offsets[r], as find_rows gives them. pack_panel takes up to
+    // Row r lies offsets[r] bytes after from->data, as find_rows gives them. pack_panel takes up to
     // PANEL_ROWS rows, which become those of the operand from `first` on.
     void (*pack_panel)(gemm_context *, operand *to, int first, const matrix *from,
                        const ptrdiff_t *offsets, int rows, real factor);
     void (*pack_summed_rows)(gemm_context *, operand *to, const matrix *from,
                              const ptrdiff_t *offsets, int rows, pack_options);
+    // The view's tokens first..first + count become those of the operand from 0 on.
     void (*pack_scored_tokens)(gemm_context *, operand *to, const kv_view *from, side,
                                int64_t first, int count, pack_options);
     void (*pack_summed_tokens)(gemm_context *, operand *to, const kv_view *from, side,
                                int64_t first, int count, pack_options);
 
-    // `scores` may write up to a multiple of kr keys, and `to_keys` may add zeros as far.
+    // `scores` overwrites the tile, up to a multiple of kr keys if it likes. `to_keys` always adds,
+    // and may add zeros as far.
     void (*scores)(gemm_context *, const gemm_tile *, const operand *tokens, const operand *panels);
     void (*to_keys)(gemm_context *, const gemm_tile *, const operand *rows, real *sums);
     // Without `add` it overwrites the sums. `decay` is NULL, or each row's factor for the old ones.
@@ -87,6 +93,10 @@ typedef struct gemm_calls {
 
 INLINE gemm_context take_context(arena *a, const fa_gemm *entry, const fa_problem *p,
                                  prefetch_queue *prefetch) {
+    FA_ASSERT(entry->kr > 0 && !(entry->kr & (entry->kr - 1)));
+    FA_ASSERT(entry->tile_keys <= MOST_TILE_KEYS && entry->backward_keys <= MOST_TILE_KEYS);
+    FA_ASSERT(entry->tile_keys % fa_max(entry->kr, LANES) == 0);
+    FA_ASSERT(entry->backward_keys % fa_max(entry->kr, 2) == 0);
     size_t size = entry->calls->scratch_size((int)fa_max(p->features, p->value_features));
     return (gemm_context){entry->calls, TAKE(a, real, size), prefetch};
 }

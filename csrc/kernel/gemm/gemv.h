@@ -263,19 +263,19 @@ INLINE void combine_pass(fa_type type, int rows, const gemv_args *p, prefetch_cu
 }
 
 // Defines a table of functions, one for each number of rows. Apart, each gets all the registers.
-#define DEFINE_PASS(pass, gemm_args, rows)                                         \
-    static void pass##_##rows(const gemm_args *p, prefetch_cursor *cursor) {       \
+#define DEFINE_PASS(pass, args, rows)                                              \
+    static void pass##_##rows(const args *p, prefetch_cursor *cursor) {            \
         if (rows <= PASS_ROWS) WITH_IN_PLACE_TYPE(p->type, pass, rows, p, cursor); \
     }
-#define DEFINE_PASSES(table, pass, gemm_args)                              \
-    DEFINE_PASS(pass, gemm_args, 1)                                        \
-    DEFINE_PASS(pass, gemm_args, 2)                                        \
-    DEFINE_PASS(pass, gemm_args, 3)                                        \
-    DEFINE_PASS(pass, gemm_args, 4)                                        \
-    DEFINE_PASS(pass, gemm_args, 5)                                        \
-    DEFINE_PASS(pass, gemm_args, 6)                                        \
-    static void (*const table[])(const gemm_args *, prefetch_cursor *) = { \
-        pass##_1, pass##_2, pass##_3, pass##_4, pass##_5, pass##_6}
+#define DEFINE_PASSES(table, pass, args)                                                           \
+    DEFINE_PASS(pass, args, 1)                                                                     \
+    DEFINE_PASS(pass, args, 2)                                                                     \
+    DEFINE_PASS(pass, args, 3)                                                                     \
+    DEFINE_PASS(pass, args, 4)                                                                     \
+    DEFINE_PASS(pass, args, 5)                                                                     \
+    DEFINE_PASS(pass, args, 6)                                                                     \
+    static void (*const table[])(const args *, prefetch_cursor *) = {pass##_1, pass##_2, pass##_3, \
+                                                                     pass##_4, pass##_5, pass##_6}
 
 _Static_assert(BLOCK_TOKENS % GROUP == 0, "a block is whole groups");
 _Static_assert(PASS_ROWS <= 6, "a pass for each number of rows");

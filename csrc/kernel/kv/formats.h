@@ -1,4 +1,4 @@
-// The table of storage formats that are not arrays of floats. Those are pack.h's business.
+// The table of quantized storage formats. Arrays of floats are read by pack.h.
 #ifndef FASTATTN_KERNEL_KV_FORMATS_H
 #define FASTATTN_KERNEL_KV_FORMATS_H
 

@@ -22,7 +22,7 @@ static void load_tokens(workspace *w, int64_t first, int count) {
     const gemm_calls *calls = w->gemm.calls;
     pack_options how = {.factor = 1, .few_uses = w->row_count <= 2 * PANEL_ROWS};
     w->packed_first = first;
-    how.must_copy = quantizes(w) && w->problem->features % LANES;  // it reads whole vectors
+    how.must_copy = quantizes(w) && w->problem->features % LANES;  // quantizing reads whole vectors
     calls->pack_scored_tokens(&w->gemm, &w->packed_keys, &w->now->kv, KEYS, first, count, how);
     how.must_copy = quantizes(w);
     how.keep_finite = w->nan_safe && !quantizes(w);
