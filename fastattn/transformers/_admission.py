@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -18,13 +17,9 @@ from ..torch._private import forward_hooks
 from . import _tables
 from ._calls import watch_calls
 from ._masks.create import SUPPORTS_SDPA
-from ._names import PRECISIONS, is_from_library, is_ours
+from ._names import PARTS, PRECISIONS, is_from_library, is_ours
 from ._wrapping import wrap
 from .adapters import adapt
-
-# The configurations of parts of larger models, by id. A model is admitted before its parts are
-# built, and a part that never reaches us is no reason to refuse the whole.
-_PARTS: weakref.WeakValueDictionary[int, PreTrainedConfig] = weakref.WeakValueDictionary()
 
 
 def guard_models() -> None:
@@ -36,7 +31,8 @@ def guard_models() -> None:
 
 def _choose(original: Callable[..., str], model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
     name = original(model, *args, **kwargs)
-    _PARTS.update({id(x): x for x in _with_subconfigs(model.config) if x is not model.config})
+    # This runs before the parts are built.
+    PARTS.update({id(x): x for x in _with_subconfigs(model.config) if x is not model.config})
     if name in PRECISIONS:
         admit(model, name)
     return name
@@ -78,7 +74,7 @@ def _finish(
     original: Callable[..., None], model: PreTrainedModel, *args: Any, **kwargs: Any
 ) -> None:
     original(model, *args, **kwargs)
-    if is_ours(model) and id(model.config) not in _PARTS and _never_reaches_us(model):
+    if is_ours(model) and id(model.config) not in PARTS and _never_reaches_us(model):
         _refuse(type(model), model.config._attn_implementation)
 
 

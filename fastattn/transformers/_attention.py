@@ -12,6 +12,7 @@ from transformers.utils import output_capturing
 from .._biases import RelativeBias
 from ..torch._dispatch import attend
 from ..torch._kernel import Options
+from ..torch._plain import dense_bias
 from ..torch._private import forward_hooks
 from ..torch._structure import take_apart
 from . import _tables
@@ -25,7 +26,7 @@ from ._masks.documents import as_options, find_documents, read_bounds
 from ._masks.lazy import LazyMask
 from ._names import is_from_library, is_tower
 from ._running import note, running, running_bounds
-from ._weights import attention_with_weights, dense_bias
+from ._weights import attention_with_weights
 
 #: A `position_bias` that adds nothing, for layers that would make one of zeros in place of None.
 NO_BIAS = "no bias"

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from ..torch._private import assume_constant_result
 from ._masks.documents import read_bounds
-from ._names import is_from_library, is_ours, is_tower
+from ._names import PARTS, is_from_library, is_ours, is_tower
 from ._packing import check_packing, document_positions
 from ._running import Bounds, count, running
 from ._wrapping import wrap
@@ -82,7 +82,7 @@ def _bounds_for(model: Any, keywords: dict[str, Any]) -> Bounds | None:
     if bounds is not None or running.packed is None or is_tower(model.config):
         return bounds
     head, bounds = running.packed
-    is_its_text = type(model.config) in (type(head.config), type(head.config.get_text_config()))
+    is_its_text = type(model.config.get_text_config()) is type(head.config.get_text_config())
     return bounds if is_its_text and any(part is model for part in head.modules()) else None
 
 
@@ -111,7 +111,8 @@ def _has_caused(kind: type, event: str, before: int) -> bool:
 def _refuse_own_attention(model: Any) -> None:
     """Raise if someone's model, whose call never reached us, has attention layers of its own."""
     kinds = (type(layer) for layer in model.modules())
-    if any(kind.__name__.endswith("Attention") and not is_from_library(kind) for kind in kinds):
+    has_own = any(x.__name__.endswith("Attention") and not is_from_library(x) for x in kinds)
+    if has_own and id(model.config) not in PARTS:
         raise ValueError(
             f"{type(model).__name__} ran without calling fastattn, because its attention does not "
             "go through Transformers' AttentionInterface: leave attn_implementation unset"

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 #: Models look for "flash", "sdpa" and "flex_attention" in a name, so it must hold none of them.
 PRECISIONS = {"fastattn": "highest", "fastattn_high": "high", "fastattn_low": "low"}
+#: The configurations of parts of larger models, by id. A part that never reaches us is no reason to
+#: refuse the whole.
+PARTS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def is_ours(module: Any) -> bool:

@@ -1,5 +1,7 @@
 """What the tests of fastattn.transformers share."""
 
+import io
+
 import torch
 import transformers
 from architectures.shrink import build, small_config
@@ -20,6 +22,12 @@ def pair(kind, config=None, **changes):
     kind = getattr(transformers, kind)
     config = config or small_config(kind.config_class.model_type, **changes)
     return [build(kind, config, name) for name in ("fastattn", "eager")]
+
+
+def saved_and_loaded(x, weights_only=False):
+    torch.save(x, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=weights_only)
 
 
 def use_checkpoints(model, **settings):

@@ -9,7 +9,7 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from model_support import use_checkpoints  # noqa: E402
+from model_support import TOKENS, use_checkpoints  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch_support import kernel_calls, randn, small_model, through_the_dispatcher  # noqa: E402
 from transformers import PreTrainedModel, masking_utils  # noqa: E402
@@ -19,7 +19,6 @@ import fastattn.transformers  # noqa: E402
 from fastattn.transformers._attention import attention  # noqa: E402
 from fastattn.transformers._masks.create import create_mask  # noqa: E402
 
-TOKENS = torch.arange(3, 27).reshape(2, 12)
 RIGHT_PADDED = torch.arange(12) < torch.tensor([[9], [12]])
 RULES = {
     "causal": (masking_utils.causal_mask_function, None),
@@ -238,16 +237,6 @@ def test_a_learned_scale_is_refused():
         seen(2, 2, scaling=torch.ones((), requires_grad=True))
 
 
-@pytest.mark.parametrize("name", ["bloom", "xglm"])
-def test_models_outside_the_interface_are_refused(name):
-    config = transformers.AutoConfig.for_model(name, num_hidden_layers=1)
-    with torch.device("meta"):
-        kind = type(transformers.AutoModel.from_config(config))
-        for model in (kind, type("Mine", (kind,), {})):
-            with pytest.raises(ValueError, match=f"{model.__name__} cannot use"):
-                model._from_config(config, attn_implementation="fastattn")
-
-
 def test_a_subclass_without_a_source_file_is_served():
     base = small_model("bert")
     model = type("Mine", (type(base),), {"__module__": "notebook"})(base.config)
@@ -285,8 +274,9 @@ def test_registering_again_changes_nothing():
     assert PreTrainedModel.get_correct_attn_implementation is guard
 
 
-def test_docstring_example():
-    (example,) = doctest.DocTestFinder().find(fastattn.transformers.register, globs={})
+@pytest.mark.parametrize("name", fastattn.transformers.__all__)
+def test_docstring_example(name):
+    example = doctest.DocTestFinder().find(getattr(fastattn.transformers, name), globs={})[0]
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
 

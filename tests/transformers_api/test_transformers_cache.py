@@ -9,15 +9,13 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from model_support import pair  # noqa: E402
+from model_support import LEFT_PADDED, TOKENS, pair  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch_support import kernel_calls, small_model  # noqa: E402
 from transformers import DynamicCache  # noqa: E402
 
 from fastattn.transformers import FastattnCache  # noqa: E402
 
-TOKENS = torch.arange(3, 27).reshape(2, 12)
-LEFT_PADDED = (torch.arange(12) >= torch.tensor([[3], [0]])).long()
 GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "return_dict_in_generate": True}
 # One sliding layer, then one full.
 CONFIG = transformers.Gemma2Config(num_hidden_layers=2, sliding_window=5)
@@ -32,7 +30,11 @@ def own_cache(out):
 @pytest.mark.parametrize("beams", [1, 3])
 def test_generate_takes_it_and_gives_the_same_logits(name, beams):
     model = small_model(name)
-    settings = GREEDY | {"attention_mask": LEFT_PADDED, "num_beams": beams, "output_logits": True}
+    settings = GREEDY | {
+        "attention_mask": LEFT_PADDED.long(),
+        "num_beams": beams,
+        "output_logits": True,
+    }
     ours = model.generate(TOKENS, **settings)
     theirs = model.generate(TOKENS, cache_implementation="dynamic", **settings)
     assert (type(own_cache(ours)), type(own_cache(theirs))) == (FastattnCache, DynamicCache)
@@ -41,11 +43,14 @@ def test_generate_takes_it_and_gives_the_same_logits(name, beams):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2"])
-def test_assisted_generation(name):
+@pytest.mark.parametrize("dtype", [None, "float64"])
+def test_assisted_generation(name, dtype):
     model, assistant = small_model(name), small_model(name, initializer_range=0.25)
-    wanted = model.generate(TOKENS[:1], **GREEDY).sequences
+    prompt = torch.arange(90)[None] ** 2 % 47 + 3 if dtype else TOKENS[:1]  # more than a page
+    wanted = model.generate(prompt, **GREEDY).sequences
     for help in ({"assistant_model": assistant}, {"prompt_lookup_num_tokens": 3}):
-        assert torch.equal(model.generate(TOKENS[:1], **GREEDY, **help).sequences, wanted)
+        cache = {"cache": FastattnCache(model.config, dtype=dtype)} if dtype else {}
+        assert torch.equal(model.generate(prompt, **GREEDY, **help, **cache).sequences, wanted)
 
 
 @pytest.mark.parametrize("then", ["fastattn", "eager", "sdpa"])

@@ -1,7 +1,6 @@
 """Where the integration meets other people's programs: nothing is wrong, or in the way."""
 
 import copy
-import io
 import pickle
 
 import numpy as np
@@ -11,7 +10,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from architectures.shrink import small_config  # noqa: E402
-from model_support import LEFT_PADDED, NEAR, TOKENS, bounds, pair, use_checkpoints  # noqa: E402
+from model_support import LEFT_PADDED, NEAR, TOKENS, bounds, pair, saved_and_loaded, use_checkpoints  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch_support import kernel_calls, small_model  # noqa: E402
 
@@ -156,13 +155,6 @@ def test_someones_model_must_reach_us_and_pass_nothing_that_only_its_eager_reads
         own_model("eager")(x, dimmer=2)
 
 
-def saved_and_loaded(x):
-    file = io.BytesIO()
-    torch.save(x, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
-
-
 @pytest.mark.parametrize(
     "read",
     [
@@ -176,7 +168,7 @@ def saved_and_loaded(x):
         lambda x: x.data.clone(),
         copy.copy,
         copy.deepcopy,
-        saved_and_loaded,
+        lambda x: saved_and_loaded(x, weights_only=True),
     ],
 )
 @torch.no_grad()
@@ -199,8 +191,8 @@ def test_a_mask_may_be_changed_through_numpy():
     assert not mask.is_intact() and not mask.any()
 
 
-@pytest.mark.parametrize("model_type", ["git", "bloom", "patchtsmixer"])
-def test_switching_a_model_that_we_cannot_reach_is_refused(model_type):
+@pytest.mark.parametrize("model_type", ["git", "bloom", "xglm", "patchtsmixer"])
+def test_a_model_that_we_cannot_reach_is_refused(model_type):
     config = small_config(model_type)
     model = transformers.AutoModel.from_config(config, attn_implementation="eager")
     with pytest.raises(ValueError, match="leave attn_implementation unset"):
@@ -208,8 +200,11 @@ def test_switching_a_model_that_we_cannot_reach_is_refused(model_type):
     assert {
         part.config._attn_implementation for part in model.modules() if hasattr(part, "config")
     } == {"eager"}
-    with pytest.raises(ValueError, match="leave attn_implementation unset"):
-        transformers.AutoModel.from_config(config, attn_implementation="fastattn")
+    for kind in (type(model), type("Mine", (type(model),), {})):
+        parts = {"git": "GitSelfAttention", "patchtsmixer": "PatchTSMixerEncoder"}
+        culprit = parts.get(model_type, kind.__name__)
+        with pytest.raises(ValueError, match=f"{culprit} cannot use.*attn_implementation unset"):
+            kind._from_config(config, attn_implementation="fastattn")
 
 
 @torch.no_grad()

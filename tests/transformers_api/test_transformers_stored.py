@@ -1,8 +1,6 @@
 """`FastattnCache` in another type than the model's, which attention reads in place."""
 
 import copy
-import doctest
-import io
 import pickle
 from unittest import mock
 
@@ -11,7 +9,7 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from model_support import pair  # noqa: E402
+from model_support import pair, saved_and_loaded  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch_support import small_model  # noqa: E402
 from transformers import DynamicCache, EncoderDecoderCache  # noqa: E402
@@ -142,15 +140,6 @@ def test_a_model_in_a_half_type(model_type, dtype):
     assert (given - wanted).norm() < 0.05 * wanted.norm()
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma2"])
-def test_assisted_generation(name):
-    model, assistant = small_model(name), small_model(name, initializer_range=0.25)
-    wanted = model.generate(TOKENS[:1], **GREEDY).sequences
-    for help in ({"assistant_model": assistant}, {"prompt_lookup_num_tokens": 3}):
-        given = model.generate(TOKENS[:1], **GREEDY, **help, **cached(model, "float64"))
-        assert torch.equal(given.sequences, wanted)
-
-
 @pytest.mark.parametrize(
     "kind", ["Llama4ForCausalLM", "DiffLlamaForCausalLM", "DeepseekV3ForCausalLM"]
 )
@@ -158,13 +147,6 @@ def test_chunks_and_models_that_work_on_their_cached_keys(kind):
     ours, eager = pair(kind)
     given = ours.generate(TOKENS, **GREEDY, **cached(ours, "float64"))
     assert_close(given.logits, eager.generate(TOKENS, **GREEDY).logits, **NEAR)
-
-
-def saved_and_loaded(cache):
-    file = io.BytesIO()
-    torch.save(cache, file)
-    file.seek(0)
-    return torch.load(file, weights_only=False)
 
 
 @pytest.mark.parametrize("dtype", [None, "int8", "int4"])
@@ -202,12 +184,6 @@ def test_a_refused_token_leaves_the_layer_as_it_was():
 def test_an_unknown_type_is_refused(dtype):
     with pytest.raises(TypeError, match="dtype"):
         FastattnCache(transformers.LlamaConfig(), dtype=dtype)
-
-
-def test_docstring_example():
-    example = doctest.DocTestFinder().find(FastattnCache, globs={})[0]
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted and not failed
 
 
 @pytest.mark.models

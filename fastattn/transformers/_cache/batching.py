@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from transformers.generation import continuous_batching
 
-from ... import _core
 from ...torch._dispatch import attend
-from ...torch._kernel import Options, _lend, result_type
+from ...torch._kernel import Options, paged
 from .._deferred import Deferred
 from .._names import is_ours
 from .._wrapping import wrap
@@ -123,10 +121,7 @@ def attend_to_batch(
     count, padded = int(q_bounds[-1]), q.shape[2]
     q = q[0, :, :count].transpose(0, 1)
     if isinstance(k, _Gathered) and isinstance(v, _Gathered) and _are_untouched(k, v, options):
-        out = q.new_empty(count, q.shape[1], v.shape[3], dtype=result_type(q, k, v))
-        tensors = (q.detach(), k.pages, v.pages, k.places.table, k.places.lengths)
-        arguments: list[Any] = [*map(to_dlpack, tensors), _lend(options, k) | {"out": out}]
-        _core.attention_paged(*arguments)
+        out: Tensor = paged(q.detach(), k.pages, v.pages, k.places.table, k.places.lengths, options)
         out = out.to(q.dtype)
     else:
         k, v = (x[0, :, : int(k_bounds[-1])].transpose(0, 1) for x in (k, v))

@@ -9,12 +9,13 @@ from torch import Tensor
 from transformers import masking_utils
 
 from ...torch._kernel import Options
+from ...torch._plain import visible
 from ...torch._private import are_func_transforms_active, has_storage, is_jit_tracing
 from .._names import descends_from_library
 from .._running import Bounds, note, running, running_bounds
 from .compiled import mask_in_graph
 from .documents import as_options, find_documents
-from .lazy import LazyMask, additive, visible
+from .lazy import LazyMask, additive
 from .rules import Request, Rule, Run, band_of, mask_of, mask_of_runs
 
 #: By configuration class: whether its models declare that they can read the masks of "sdpa".

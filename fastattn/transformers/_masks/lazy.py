@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._mask import Mask
 from ...torch._kernel import Options
+from ...torch._plain import visible
 from ...torch._structure import take_apart
 from .._deferred import Deferred
 
@@ -105,36 +106,3 @@ def as_values(options: Options, shape: tuple[int, ...], dtype: torch.dtype) -> T
 def additive(keep: Tensor, dtype: torch.dtype) -> Tensor:
     """Return the mask that "eager" would add in place of one of bools."""
     return torch.where(keep, keep.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
-
-
-def visible(options: Options, L: int, S: int) -> Tensor:
-    """Return the keys that `options` keep, in a shape that broadcasts to ``(B, H, L, S)``."""
-    keep = torch.ones(L, S, dtype=torch.bool, device="cpu")
-    left, right = options.get("window", (None, None))
-    if options.get("causal"):
-        right = 0
-    keys = torch.arange(S, device="cpu")
-    positions = torch.arange(L, device="cpu")[:, None] + options.get("q_offset", 0)
-    if left is not None:
-        keep = keep & (keys >= positions - left)
-    if right is not None:
-        keep = keep & (keys <= positions + right)
-    if "key_mask" in options:
-        keep = keep & options["key_mask"][:, None, None]
-    if isinstance(options.get("mask"), Mask):
-        options = take_apart(options)
-    if "mask_rows" in options:
-        keep = keep & _expand(options["mask_rows"], options["mask_words"], S)
-    if "mask_starts" in options:  # of documents, which have one run for each query
-        keep = keep & (options["mask_starts"] <= keys) & (keys < options["mask_ends"])
-    return keep & options["mask"] if "mask" in options else keep
-
-
-@torch.library.custom_op("fastattn::expand_mask", mutates_args=())
-def _expand(rows: Tensor, words: Tensor, S: int) -> Tensor:
-    return torch.from_numpy(Mask._from_parts(rows, words, (*rows.shape[:-1], S)).to_dense())
-
-
-@_expand.register_fake
-def _(rows: Tensor, words: Tensor, S: int) -> Tensor:
-    return rows.new_empty((*rows.shape[:-1], S), dtype=torch.bool)
