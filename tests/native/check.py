@@ -83,7 +83,10 @@ class Build:
 AVX512 = ("avx512_float32", "avx512_float64", "avx512_vnni_float32", "avx512_bf16_float32")
 FEW = 3 if NEEDS_BOCHS else 100  # problems
 CHECKS: dict[str, tuple[Callable[[Commands], None], list[Build]]] = {
-    "memory": (natively, [Build(("clang",), MEMORY, {"avx2_float32": 200, "avx2_float64": 100})]),
+    "memory": (
+        natively,
+        [Build(("clang",), MEMORY + STAND_INS, {"avx2_float32": 200, "avx2_float64": 100})],
+    ),
     "threads": (
         natively,
         [Build(("clang",), (*DEBUG, "-fsanitize=thread"), {"generic_float32": 60}, callers=2)],

@@ -1,4 +1,5 @@
 // A test's arrays, its expectations, and the calls that are checked against them.
+#define _DEFAULT_SOURCE
 #include "harness.h"
 
 #include <inttypes.h>
@@ -7,6 +8,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 typedef struct {
     char *at;
@@ -49,9 +53,30 @@ void __wrap_free(void *memory) {
     free(memory);
 }
 
+// Shared with the parent process, since the core's workers block every signal.
+static struct {
+    const char *_Atomic name;
+    _Atomic uint64_t seed;
+} *newest;
+
+void report_crashes(void) {
+    newest = mmap(NULL, sizeof *newest, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    pid_t child = newest == MAP_FAILED ? -1 : fork();
+    if (!child) return;
+    int status = -1;
+    if (child < 0 || waitpid(child, &status, 0) < 0)
+        perror("selftest");
+    else if (status)
+        fprintf(stderr, "STOPPED with status %#x in %s, seed %" PRIu64 "\n", status, newest->name,
+                (uint64_t)newest->seed);
+    _Exit(status != 0);
+}
+
 void begin_test(const char *name, uint64_t seed) {
     test.name = name;
     test.seed = seed;
+    newest->name = name;
+    newest->seed = seed;
     seed_random(seed);
 }
 

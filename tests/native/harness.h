@@ -6,6 +6,8 @@
 
 // Starts a test. The seed fixes every random choice, and fail() prints it.
 void begin_test(const char *name, uint64_t seed);
+// Call first. Goes on in a child process, whose last seed the parent prints if it fails or crashes.
+void report_crashes(void);
 // Frees the test's memory.
 void end_test(void);
 void *test_memory(size_t bytes);  // zeroed
@@ -64,8 +66,52 @@ void run_once(fa_status (*call)(const void *), const void *problem, fa_status wa
 // The largest error that this thread has seen, as a fraction of what was allowed.
 double worst_error(void);
 
-// problems.c
-fa_problem random_problem(fa_type arithmetic);
+// patterns.c
+typedef enum {
+    BLOCKS,
+    KEY_STRIPES,
+    ROW_STRIPES,
+    RAGGED_ROWS,
+    STAIRCASE,
+    DIAGONAL_BLOCKS,
+    BAND,
+    CORNER,
+    FIGURE_KINDS,
+} figure_kind;
+
+typedef struct {
+    figure_kind kind;
+    int64_t height, width;  // of a block
+    int64_t row, key;       // where it starts, or how far its blocks are shifted
+    int64_t count;          // blocks in a period or a band
+    uint64_t salt;
+    bool inverted;
+    bool adds;  // to the figures before it; otherwise it is intersected with them
+} figure;
+
+enum { MOST_FIGURES = 3 };
+
+typedef struct {
+    figure figures[MOST_FIGURES];
+    int count;
+    int64_t leading_keys;        // that every query sees
+    int64_t gap_first, gap_end;  // keys that no query sees
+    int64_t late_row, late_key;  // the queries from this one on see the keys from this one on
+    bool speckled;               // with single holes
+    bool varies;                 // between planes, which are heads and batch entries
+} pattern;
+
+int64_t tile_scale(int64_t limit);
+int64_t any_edge(int64_t limit);  // from 0 to `limit`, and mostly at or beside the end of a tile
+pattern random_pattern(int64_t rows, int64_t keys);
+bool pattern_keeps(const pattern *p, int64_t plane, int64_t row, int64_t key);
+// Draws a pattern over an array's rows and columns, and puts `hidden` where it keeps nothing.
+fa_array with_pattern(fa_array array, shape s, double hidden);
+
+// problems.c. A tiled problem has small heads, several tiles each way, and many masks.
+fa_problem random_problem(fa_type arithmetic, bool tiled);
+// The same problem, with copies of its keys and values in shuffled pages.
+fa_problem in_pages(fa_problem p);
 void add_results(fa_problem *p, bool for_backward);
 void add_gradients(fa_problem *p);
 

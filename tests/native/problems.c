@@ -1,16 +1,17 @@
 // Random attention problems, with the combinations of options that the Python API can ask for.
 #include <math.h>
+#include <string.h>
 
 #include "harness.h"
 
 // In multiply-adds: enough for several threads, and little enough for an emulator.
-enum { MOST_WORK = 5000000 };
+enum { MOST_WORK = 5000000, MOST_TILED_WORK = 2000000 };
 
 static int64_t feature_count(void) {
     return one_in(12) ? between(129, 300) : one_in(2) ? between(1, 70) : 8 * between(1, 12);
 }
 
-static void choose_sizes(fa_problem *p, bool additive) {
+static void choose_sizes(fa_problem *p, bool additive, bool tiled) {
     p->batch.axes = (int)between(0, 2);
     for (int axis = 0; axis < p->batch.axes; axis++) p->batch.sizes[axis] = between(1, 3);
     p->kv_heads = additive ? 1 : between(1, 3);
@@ -28,10 +29,16 @@ static void choose_sizes(fa_problem *p, bool additive) {
     const int64_t *range = ranges[between(0, sizeof ranges / sizeof *ranges - 1)];
     p->queries = between(range[0], range[1]);
     p->keys = between(range[2], range[3]);
+    if (tiled) {
+        p->features = between(1, 20);
+        p->value_features = between(1, 20);
+        p->queries = 1 + any_edge(one_in(4) ? 20 : 200);
+        p->keys = 130 + any_edge(one_in(8) ? 2000 : 500);
+    }
 
     while (entries_of(&p->batch) * p->heads * p->queries * p->keys *
                (p->features * (additive ? 8 : 1) + p->value_features + 12) >
-           MOST_WORK) {
+           (tiled ? MOST_TILED_WORK : MOST_WORK)) {
         int64_t choice = between(0, 9);
         int64_t *last = &p->batch.sizes[p->batch.axes ? p->batch.axes - 1 : 0];
         if (choice < 2 && *last > 1) --*last;
@@ -51,7 +58,7 @@ static void choose_sizes(fa_problem *p, bool additive) {
 static const int64_t *cut(int64_t tokens, int64_t sequences) {
     int64_t *starts = test_memory((size_t)(sequences + 1) * sizeof *starts);
     for (int64_t i = 1; i < sequences; i++)
-        starts[i] = starts[i - 1] + (one_in(5) ? 0 : between(0, tokens - starts[i - 1]));
+        starts[i] = starts[i - 1] + (one_in(5) ? 0 : any_edge(tokens - starts[i - 1]));
     starts[sequences] = tokens;
     return starts;
 }
@@ -88,48 +95,52 @@ static fa_array random_array(fa_type type, shape s, double low, double high) {
     return array;
 }
 
-// Each row keeps a band of keys, in which there may be holes. It puts `hidden` everywhere else.
-static fa_array with_bands(fa_array array, shape s, double hidden) {
-    bool holes = one_in(2), slides = one_in(2);
-    int64_t first = between(0, s.columns / 2), end = between(first, s.columns + s.columns / 2);
-    EACH_ELEMENT(s) {
-        int64_t key = column - (slides ? row : entry);
-        if (key < first || key >= end || (holes && one_in(4)))
-            put(array.type, element(&array, &s.batch, entry, head, row, column), hidden);
-    }
+static fa_array random_mask(shape s) { return with_pattern(random_array(FA_BOOL, s, 1, 1), s, 0); }
+
+// An integer for each batch entry: `origin`, plus an edge.
+static fa_array edges(const fa_problem *p, int64_t origin, int64_t limit) {
+    shape s = broadcast((shape){p->batch, 1, 1, 1}, 3, 0);
+    fa_array array = new_array(FA_INT64, s);
+    EACH_ELEMENT(s)
+    put(FA_INT64, element(&array, &s.batch, entry, 0, 0, 0), (double)(origin + any_edge(limit)));
     return array;
 }
 
-static fa_array random_mask(shape s) { return with_bands(random_array(FA_BOOL, s, 1, 1), s, 0); }
-
-static fa_array integers(const fa_problem *p, int64_t low, int64_t high) {
-    shape s = broadcast((shape){p->batch, 1, 1, 1}, 3, 0);
-    return random_array(FA_INT64, s, (double)low, (double)high + 0.99);
+// Many masks together leave few keys, so a pattern is also drawn alone, in one of its three forms.
+static void choose_one_pattern(fa_problem *p) {
+    shape s = broadcast((shape){p->batch, p->heads, p->queries, p->keys}, 2, 12);
+    int64_t form = between(0, 2);
+    if (form == 0) p->masks[0] = random_mask(s);
+    if (form == 1) p->bias = with_pattern(random_array(any_float_type(), s, -3, 3), s, -INFINITY);
+    if (form == 2) add_random_mask(p, s);
 }
 
-static void choose_visibility(fa_problem *p) {
-    if ((p->has_left = one_in(4))) p->left = one_in(8) ? INT64_MAX : between(0, p->keys);
-    if ((p->has_right = one_in(2)) && one_in(3))
-        p->right = one_in(8) ? INT64_MAX : between(0, p->keys);
-    if (one_in(4)) p->offsets = integers(p, -p->queries / 2, p->keys);
+static void choose_visibility(fa_problem *p, bool tiled) {
+    if ((p->has_left = one_in(tiled ? 8 : 4))) p->left = one_in(8) ? INT64_MAX : any_edge(p->keys);
+    if ((p->has_right = one_in(tiled ? 3 : 2)) && one_in(3))
+        p->right = one_in(8) ? INT64_MAX : any_edge(p->keys);
+    int64_t early = one_in(2) ? p->queries / 2 : 0;
+    if (one_in(4)) p->offsets = edges(p, -early, p->keys + early);
     if (p->query_starts) return;
 
     shape scores = {p->batch, p->heads, p->queries, p->keys};
-    if (one_in(4)) p->kv_lengths = integers(p, 0, p->keys);
-    if (one_in(4)) p->masks[0] = random_mask(broadcast(scores, 2, 3));
+    int odds = tiled ? 6 : 3;  // that an axis is broadcast
+    if (one_in(4)) p->kv_lengths = edges(p, 0, p->keys);
+    if (one_in(tiled ? 2 : 4)) p->masks[0] = random_mask(broadcast(scores, 2, odds));
     if (one_in(5)) p->masks[1] = random_mask(broadcast((shape){p->batch, 1, 1, p->keys}, 3, 0));
     if (one_in(3)) {
-        shape s = broadcast(scores, 2, 3);
-        p->bias = random_array(any_float_type(), s, -3, 3);
-        if (one_in(2)) with_bands(p->bias, s, one_in(2) ? -INFINITY : -1e4);
+        shape s = broadcast(scores, 2, odds);
+        double size = one_in(4) ? 0 : 3;  // a bias of zeros and holes is a mask
+        p->bias = random_array(any_float_type(), s, -size, size);
+        if (one_in(2)) with_pattern(p->bias, s, -1e4);
+        if (one_in(2)) with_pattern(p->bias, s, -INFINITY);
     } else if (one_in(2)) {
-        shape first = broadcast(scores, 2, 3);
-        add_random_bias(p, first, broadcast(scores, 2, 3));
+        shape first = broadcast(scores, 2, odds);
+        add_random_bias(p, first, broadcast(scores, 2, odds));
     }
-    if (one_in(3)) add_random_mask(p, broadcast(scores, 2, 5));
+    if (one_in(3)) add_random_mask(p, broadcast(scores, 2, odds + 2));
     // As in Python, a guess at the positions is refused.
-    if (p->kv_lengths.data && p->queries > 1 && !p->offsets.data)
-        p->offsets = integers(p, 0, p->keys);
+    if (p->kv_lengths.data && p->queries > 1 && !p->offsets.data) p->offsets = edges(p, 0, p->keys);
 }
 
 // Keys and values that no query sees become NaN or infinite.
@@ -163,10 +174,11 @@ static fa_type result_type(const fa_problem *p) {
     return same && p->arithmetic == FA_FLOAT32 ? p->q.type : p->arithmetic;
 }
 
-fa_problem random_problem(fa_type arithmetic) {
+fa_problem random_problem(fa_type arithmetic, bool tiled) {
     fa_problem problem = {.arithmetic = arithmetic}, *p = &problem;
-    bool additive = one_in(10), weights = one_in(8), packed = !additive && !weights && one_in(5);
-    choose_sizes(p, additive);
+    bool additive = one_in(tiled ? 30 : 10), weights = one_in(tiled ? 16 : 8);
+    bool packed = !additive && !weights && one_in(tiled ? 16 : 5);
+    choose_sizes(p, additive, tiled);
     if (packed) {
         p->batch = (fa_batch){1, {between(1, 6)}};
         p->query_starts = cut(p->queries, p->batch.sizes[0]);
@@ -184,7 +196,10 @@ fa_problem random_problem(fa_type arithmetic) {
     }
 
     p->scale = (one_in(4) ? uniform(-4, 4) : 1) / sqrt((double)p->features);
-    choose_visibility(p);
+    if (tiled && !packed && one_in(2))
+        choose_one_pattern(p);
+    else
+        choose_visibility(p, tiled);
     if (additive) {
         p->additive = random_array(any_float_type(), (shape){{0}, 1, 1, p->features}, -1, 1);
     } else {
@@ -196,7 +211,7 @@ fa_problem random_problem(fa_type arithmetic) {
             p->dropout = uniform(0.05, 0.7);
             p->seed = random_bits();
         }
-        if (!packed && one_in(10)) p->q_lengths = integers(p, 0, p->queries);
+        if (!packed && one_in(10)) p->q_lengths = edges(p, 0, p->queries);
     }
     if (one_in(2)) poison_hidden_keys(p);
 
@@ -211,6 +226,45 @@ fa_problem random_problem(fa_type arithmetic) {
         p->picked = picked;
     }
     return problem;
+}
+
+static fa_array paged_copy(const fa_problem *p, const fa_array *from, shape pages, int64_t columns,
+                           const int64_t *table) {
+    pages.columns = columns;
+    fa_array pool = new_array(from->type, pages);
+    int64_t pages_each = pages.batch.sizes[0] / entries_of(&p->batch);
+    shape tokens = {p->batch, p->kv_heads, p->keys, columns};
+    EACH_ELEMENT(tokens) {
+        int64_t page = table[entry * pages_each + row / pages.rows];
+        memcpy(element(&pool, &pages.batch, page, head, row % pages.rows, column),
+               element(from, &p->batch, entry, head, row, column), size_of(pool.type));
+    }
+    return pool;
+}
+
+fa_problem in_pages(fa_problem p) {
+    int64_t page_keys = tile_scale(p.keys), pages_each = p.keys / page_keys + 1;
+    int64_t sequences = entries_of(&p.batch), count = sequences * pages_each;
+    int64_t *table = test_memory((size_t)count * sizeof *table);
+    for (int64_t i = 0; i < count; i++) {
+        int64_t other = between(0, i);
+        table[i] = table[other];
+        table[other] = i;
+    }
+    fa_page_list *lists = test_memory((size_t)sequences * sizeof *lists);
+    for (int64_t i = 0; i < sequences; i++)
+        lists[i] = (fa_page_list){.entries = table + i * pages_each, .count = pages_each};
+    shape pages = {{1, {count}}, p.kv_heads, page_keys, 0};
+    p.k = paged_copy(&p, &p.k, pages, p.features, table);
+    p.v = paged_copy(&p, &p.v, pages, p.value_features, table);
+    p.paging = (fa_paging){.lists = lists,
+                           .page_keys = page_keys,
+                           .k_origin = (uintptr_t)p.k.data,
+                           .v_origin = (uintptr_t)p.v.data,
+                           .k_step = p.k.batch[0],
+                           .v_step = p.v.batch[0]};
+    p.k.batch[0] = p.v.batch[0] = 0;
+    return p;
 }
 
 static fa_array new_result(const char *name, fa_type type, shape s, bool adds) {

@@ -145,8 +145,9 @@ static void weigh_keys(workspace *w) {
     w->error = ROUNDINGS * epsilon_of(p->arithmetic) * (4 + largest);
 }
 
-// Denormal numbers may count as zero.
+// Denormal numbers may count as zero. A reference that is not finite would accept any result.
 static void expect_sum(const fa_array *result, char *at, double value, double error) {
+    if (!isfinite(value + error)) fail("the reference is %g, within %g", value, error);
     expect(result, at, value, error ? error + 1e-33 : 0);
 }
 

@@ -11,12 +11,14 @@
 static fa_status forward(const void *problem) { return fa_forward(problem); }
 static fa_status backward(const void *problem) { return fa_backward(problem); }
 
-static void test_attention(fa_type arithmetic) {
-    fa_problem p = random_problem(arithmetic);
-    bool differentiates = p.v.data && !p.additive.data && !p.q_lengths.data && one_in(2);
+static void check_both_passes(fa_type arithmetic, bool tiled) {
+    fa_problem p = random_problem(arithmetic, tiled);
+    bool plain = p.v.data && !p.additive.data;
+    bool differentiates = plain && !p.q_lengths.data && (tiled ? !one_in(4) : one_in(2));
     add_results(&p, differentiates);
     bool rounds_weights = p.out.type == FA_BFLOAT16 && !strcmp(fa_selected_target(), "avx512-bf16");
     expect_forward(&p, rounds_weights ? epsilon_of(FA_BFLOAT16) / 2 : 0);
+    if (plain && !differentiates && !p.query_starts && one_in(2)) p = in_pages(p);
     run_and_check(forward, &p, &p.runner);
     if (!differentiates) return;
     add_gradients(&p);
@@ -24,10 +26,14 @@ static void test_attention(fa_type arithmetic) {
     run_and_check(backward, &p, &p.runner);
 }
 
+static void test_attention(fa_type arithmetic) { check_both_passes(arithmetic, false); }
+static void test_tiles(fa_type arithmetic) { check_both_passes(arithmetic, true); }
+
 // Whatever a Mask holds, both passes end, and stay within their arrays.
 static void test_damaged_mask(fa_type arithmetic) {
-    fa_problem p = random_problem(arithmetic);
-    if (!p.structure || !p.structure->entries.data) return;
+    fa_problem p = random_problem(arithmetic, one_in(2));
+    while (p.query_starts) p = random_problem(arithmetic, true);
+    add_random_mask(&p, (shape){p.batch, p.heads, p.queries, p.keys});
     bool differentiates = p.v.data && !p.additive.data && !p.q_lengths.data;
     p.runner.threads = 3;
     add_results(&p, differentiates);
@@ -79,9 +85,10 @@ static void *call(void *argument) {
     caller *c = argument;
     for (uint64_t seed = c->first; seed < c->end; seed += c->step) {
         RUN(test_attention, c->arithmetic, seed);
-        RUN(test_damaged_mask, c->arithmetic, seed);
+        RUN(test_tiles, c->arithmetic, seed);
         if (seed % 3 == 0) RUN(test_products, c->arithmetic, seed);
         if (seed % 3 == 1) RUN(test_cache, c->arithmetic, seed);
+        if (seed % 3 == 2) RUN(test_damaged_mask, c->arithmetic, seed);
         RUN(test_copy, c->arithmetic, seed);
         RUN(test_layer_pass, c->arithmetic, seed);
     }
@@ -108,7 +115,9 @@ int main(int count, char **words) {
         return 2;
     }
     uint64_t first = strtoull(words[1], NULL, 10), problems = strtoull(words[2], NULL, 10);
+    report_crashes();
     fa_init();
+    fa_share_small_work(true);  // or most problems would run on one thread, whatever they ask for
     for (char **unit = words + 4; *unit; unit++) {
         fa_type arithmetic = select_unit(*unit);
         caller all[MOST_CALLERS];

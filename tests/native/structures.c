@@ -34,8 +34,55 @@ static void put_entry(const fa_array *entries, char *at, const int32_t fields[3]
     for (int i = 0; i < 3; i++) memcpy(at + i * entries->column, &fields[i], sizeof *fields);
 }
 
+// Keeps no more than the words in use, so that a sanitizer guards their end.
+static void set_words(fa_structure *mask, const int32_t *words, int64_t count) {
+    size_t bytes = sizeof *words * (size_t)count;
+    mask->words = memcpy(test_memory(bytes), words, bytes);
+    mask->word_count = count;
+}
+
+// Writes one row of a pattern as runs or as bits, and returns the line's count.
+static int32_t encode_row(int32_t *words, const pattern *p, int64_t plane, int64_t row,
+                          int64_t keys, bool as_bits) {
+    int32_t count = 0;
+    for (int32_t key = 0; key <= keys; key++) {
+        bool kept = key < keys && pattern_keeps(p, plane, row, key);
+        if (as_bits && key % 32 == 0) words[count++] = 0;
+        if (as_bits) words[count - 1] |= (int32_t)((uint32_t)kept << key % 32);
+        if (!as_bits && kept != count % 2) words[count++] = key;
+    }
+    return as_bits ? -count : count / 2;
+}
+
+static int64_t words_in(int32_t count) { return count < 0 ? -count : 2 * count; }
+
+// Neighbouring queries that see the same keys share their words.
+static void add_patterned_mask(fa_problem *p, shape s) {
+    pattern drawn = random_pattern(s.rows, p->keys);
+    int64_t lines = entries_of(&s.batch) * s.heads * s.rows, used = 0;
+    int32_t *words = test_memory(sizeof *words * (size_t)(lines * (p->keys + 2)));
+    fa_structure *mask = structure_of(p);
+    s.columns = 3;
+    mask->entries = new_array(FA_FLOAT32, s);  // for its size
+    s.columns = 1;
+    bool as_bits = one_in(3);
+    int32_t fields[3] = {0};
+    EACH_ELEMENT(s) {
+        if (one_in(100)) as_bits = !as_bits;
+        int32_t count = encode_row(words + used, &drawn, entry + head, row, p->keys, as_bits);
+        size_t bytes = sizeof *words * (size_t)words_in(count);
+        if (count != fields[1] || memcmp(words + used, words + fields[0], bytes)) {
+            fields[0] = (int32_t)used;
+            fields[1] = count;
+            used += words_in(count);
+        }
+        put_entry(&mask->entries, element(&mask->entries, &s.batch, entry, head, row, 0), fields);
+    }
+    set_words(mask, words, used);
+}
+
 // Stretches of queries take one of a few lines, and may slide it along.
-void add_random_mask(fa_problem *p, shape s) {
+static void add_sliding_mask(fa_problem *p, shape s) {
     int32_t *words = test_memory(sizeof *words * MOST_LINES * (size_t)(p->keys + 2 * MOST_RUNS));
     int32_t lines[MOST_LINES][3];
     int64_t used = 0;
@@ -46,9 +93,7 @@ void add_random_mask(fa_problem *p, shape s) {
         lines[i][2] = (int32_t)(one_in(2) ? 0 : between(0, p->keys / 2));
     }
     fa_structure *mask = structure_of(p);
-    size_t bytes = sizeof *words * (size_t)used;  // no more, so that a sanitizer guards the end
-    mask->words = memcpy(test_memory(bytes), words, bytes);
-    mask->word_count = used;
+    set_words(mask, words, used);
 
     s.columns = 3;
     mask->entries = new_array(FA_FLOAT32, s);  // for its size
@@ -62,6 +107,10 @@ void add_random_mask(fa_problem *p, shape s) {
         fields[2] += slides;
         put_entry(&mask->entries, element(&mask->entries, &s.batch, entry, head, row, 0), fields);
     }
+}
+
+void add_random_mask(fa_problem *p, shape s) {
+    (one_in(3) ? add_sliding_mask : add_patterned_mask)(p, s);
 }
 
 static int32_t any_word(int64_t usual) {
@@ -97,6 +146,12 @@ bool mask_keeps(const fa_problem *p, int64_t entry, int64_t head, int64_t query,
     return false;
 }
 
+static fa_array random_part(shape s) {
+    fa_array part = new_array(any_float_type(), s);
+    fill(&part, s, -3, 3);
+    return one_in(4) ? with_pattern(part, s, one_in(2) ? -INFINITY : -1e4) : part;
+}
+
 void add_random_bias(fa_problem *p, shape first, shape second) {
     fa_structure *bias = structure_of(p);
     bias->bias_kind = p->keys && one_in(2) ? FA_GRID_BIAS : FA_RELATIVE_BIAS;
@@ -104,16 +159,14 @@ void add_random_bias(fa_problem *p, shape first, shape second) {
         first.columns = between(1, one_in(2) ? p->keys : 1 + p->keys / 16);
         while (p->keys % first.columns) first.columns--;
         second.columns = bias->widths[1] = p->keys / first.columns;
-        bias->parts[1] = new_array(any_float_type(), second);
-        fill(&bias->parts[1], second, -3, 3);
+        bias->parts[1] = random_part(second);
     } else {
         first.rows = 1;
         first.columns = 2 * between(0, one_in(2) ? 20 : p->keys + p->queries) + 1;
     }
     bias->widths[0] = first.columns;
     fa_array *part = &bias->parts[0];
-    *part = new_array(any_float_type(), first);
-    fill(part, first, -3, 3);
+    *part = random_part(first);
     if (one_in(4))
         put(part->type, element(part, &p->batch, 0, 0, 0, between(0, first.columns - 1)),
             -INFINITY);

@@ -1,4 +1,5 @@
-// Forced into every unit where the CPU, or Bochs, has AVX-512 with VNNI but lacks something newer.
+// Forced into every unit on x86-64, so that kernels run which the CPU, or Bochs, would not get.
+// The vendor is hidden, since some CPUs of AMD's are given no 16-bit products.
 // FA_STAND_IN_BF16: the two bfloat16 instructions are computed by others, after Intel's pseudocode.
 // FA_STAND_IN_AVX_VNNI: AVX-VNNI's instructions get AVX-512's encoding, which is all that differs.
 #if !defined(__AVX2__)
@@ -9,6 +10,7 @@ static inline int cpuid_with_stand_ins(unsigned leaf, unsigned subleaf, unsigned
                                        unsigned *c, unsigned *d) {
     enum { AVX_VNNI = 1 << 4, AVX512_BF16 = 1 << 5 };
     int known = __get_cpuid_count(leaf, subleaf, a, b, c, d);
+    if (leaf == 0) *b = 0;
     if (leaf == 7 && subleaf == 0 && *a == 0) *a = 1;  // the last subleaf
     if (leaf == 7 && subleaf == 1) *a |= AVX_VNNI | AVX512_BF16;
     return known;
