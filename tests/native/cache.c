@@ -7,7 +7,7 @@
 #include "harness.h"
 
 enum { SEQUENCES = 2, MOST_TOKENS = 330, STEPS = 6 };
-// Only one story in this many is repeated for each of its allocations, which takes long.
+// Only one scenario in this many is repeated for each of its allocations, which takes long.
 enum { FAILURES_EVERY = 16 };
 
 // What the test knows of a cache. Its arrays are dense, in the type of the float pages.
@@ -26,15 +26,15 @@ typedef struct {
     model models[2];
     fa_array read_k, read_v;
     char *saved;  // room for a saved page
-} story;
+} scenario;
 
 static const fa_batch BATCH = {1, {SEQUENCES}};
 
-static shape tokens_shape(const story *s, int columns) {
+static shape tokens_shape(const scenario *s, int columns) {
     return (shape){BATCH, s->format.kv_heads, MOST_TOKENS, columns};
 }
 
-static size_t dense_bytes(const story *s, int columns) {
+static size_t dense_bytes(const scenario *s, int columns) {
     return size_of(s->format.type) *
            (size_t)(SEQUENCES * s->format.kv_heads * MOST_TOKENS * columns);
 }
@@ -66,7 +66,7 @@ static void replace(model *m, fa_cache *cache) {
     m->cache = cache;
 }
 
-static fa_status check_tokens(story *s, model *m, bool may_round) {
+static fa_status check_tokens(scenario *s, model *m, bool may_round) {
     fa_tokens read = {.runner = s->runner, .k = s->read_k, .v = s->read_v};
     fa_status status = fa_read_tokens(m->cache, &read);
     if (status != FA_OK) {
@@ -89,7 +89,7 @@ static void add_to_model(const fa_cache *cache, fa_array *to, const fa_array *fr
     }
 }
 
-static fa_status append(story *s, model *m) {
+static fa_status append(scenario *s, model *m) {
     int64_t counts[SEQUENCES];
     for (int b = 0; b < SEQUENCES; b++) {
         int64_t room = MOST_TOKENS - m->cache->lengths[b];
@@ -105,7 +105,7 @@ static fa_status append(story *s, model *m) {
     return check_tokens(s, m, true);
 }
 
-static fa_status cut(story *s, model *m) {
+static fa_status cut(scenario *s, model *m) {
     int64_t lengths[SEQUENCES];
     for (int b = 0; b < SEQUENCES; b++) {
         int64_t freed = m->cache->lists[b].first * FA_PAGE_TOKENS;
@@ -118,7 +118,7 @@ static fa_status cut(story *s, model *m) {
     return FA_OK;
 }
 
-static fa_status gather(story *s, model *to, const model *from) {
+static fa_status gather(scenario *s, model *to, const model *from) {
     int64_t indices[SEQUENCES] = {between(0, 1), between(0, 1)};
     fa_cache *cache = fa_gather_cache(from->cache, indices, SEQUENCES);
     if (!cache) return FA_NO_MEMORY;
@@ -133,18 +133,18 @@ static fa_status gather(story *s, model *to, const model *from) {
 }
 
 // Gives sequence 0 pages of its own, through their saved form.
-static fa_status reload(story *s, model *m) {
+static fa_status reload(scenario *s, model *m) {
     const fa_cache *old = m->cache;
     const fa_page_list *list = &old->lists[0];
     fa_cache *cache = fa_new_cache(&s->format, SEQUENCES);
     int64_t *entries = cache ? fa_give_table(cache, 0, *list) : NULL;
     bool complete = entries;
     for (int64_t i = 0; complete && i < list->count; i++) {
-        bool coded = list->first + i < list->quantized_end;
+        bool quantized = list->first + i < list->quantized_end;
         int64_t left = old->lengths[0] - (list->first + i) * FA_PAGE_TOKENS;
         int tokens = left < FA_PAGE_TOKENS ? (int)left : FA_PAGE_TOKENS;
-        fa_save_page(&s->format, coded, tokens, fa_page_at(list, list->first + i), s->saved);
-        entries[i] = (int64_t)(uintptr_t)fa_load_page(&s->format, coded, tokens, s->saved);
+        fa_save_page(&s->format, quantized, tokens, fa_page_at(list, list->first + i), s->saved);
+        entries[i] = (int64_t)(uintptr_t)fa_load_page(&s->format, quantized, tokens, s->saved);
         complete = entries[i];
     }
     if (!complete) {
@@ -157,8 +157,8 @@ static fa_status reload(story *s, model *m) {
     return FA_OK;
 }
 
-static void check_row(const story *s, const model *m, const fa_problem *p, int64_t b, int64_t head,
-                      int64_t query) {
+static void check_row(const scenario *s, const model *m, const fa_problem *p, int64_t b,
+                      int64_t head, int64_t query) {
     const fa_cache_format *f = &s->format;
     int64_t kv_head = head / (s->heads / f->kv_heads);
     int64_t first = fa_first_needed(f, m->cache->starts[b] + query);
@@ -181,7 +181,7 @@ static void check_row(const story *s, const model *m, const fa_problem *p, int64
     }
 }
 
-static fa_status attend(const story *s, const model *m) {
+static fa_status attend(const scenario *s, const model *m) {
     const fa_cache_format *f = &s->format;
     fa_problem p = {.runner = s->runner, .arithmetic = s->out.type, .batch = BATCH};
     p.heads = s->heads;
@@ -210,8 +210,8 @@ static fa_status attend(const story *s, const model *m) {
     return status;
 }
 
-// A story begins with a prompt and a fork of it.
-static fa_status take_step(story *s, int step) {
+// A scenario begins with a prompt and a fork of it.
+static fa_status take_step(scenario *s, int step) {
     int which = step < 2 ? step : (int)between(0, 1);
     int64_t kind = step < 2 ? step : between(0, 4);
     model *m = &s->models[which];
@@ -221,8 +221,8 @@ static fa_status take_step(story *s, int step) {
 }
 
 // The harness calls this again and again, with each allocation failing in turn.
-static fa_status tell_story(const void *problem) {
-    story *s = (story *)problem;
+static fa_status run_scenario(const void *problem) {
+    scenario *s = (scenario *)problem;
     seed_random(s->seed);
     for (int i = 0; i < 2; i++) s->models[i].cache = fa_new_cache(&s->format, SEQUENCES);
     fa_status status = s->models[0].cache && s->models[1].cache ? FA_OK : FA_NO_MEMORY;
@@ -239,7 +239,7 @@ static fa_status tell_story(const void *problem) {
 }
 
 void test_cache(fa_type arithmetic) {
-    story s = {.queries = one_in(4) ? between(5, 30) : between(1, 2)};
+    scenario s = {.queries = one_in(4) ? between(5, 30) : between(1, 2)};
     fa_cache_format *f = &s.format;
     f->kv_heads = between(1, 2);
     f->features = (int)between(1, one_in(8) ? 140 : 20);
@@ -274,12 +274,12 @@ void test_cache(fa_type arithmetic) {
         s.models[i].k = new_dense_array(f->type, keys);
         s.models[i].v = new_dense_array(f->type, values);
     }
-    ptrdiff_t coded = f->quantization ? fa_saved_bytes(f, true, FA_PAGE_TOKENS) : 0;
-    s.saved = test_memory((size_t)(fa_saved_bytes(f, false, FA_PAGE_TOKENS) + coded));
+    ptrdiff_t quantized = f->quantization ? fa_saved_bytes(f, true, FA_PAGE_TOKENS) : 0;
+    s.saved = test_memory((size_t)(fa_saved_bytes(f, false, FA_PAGE_TOKENS) + quantized));
     s.seed = random_bits();
     s.runner.threads = (int)between(1, 3);
     if (one_in(FAILURES_EVERY))
-        run_and_check(tell_story, &s, &s.runner);
+        run_and_check(run_scenario, &s, &s.runner);
     else
-        run_once(tell_story, &s, FA_OK);
+        run_once(run_scenario, &s, FA_OK);
 }

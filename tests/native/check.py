@@ -79,7 +79,7 @@ class Build:
     callers: int = 1
 
 
-# The targets that only add products share the rest of their code with another.
+# The targets that only add a gemm share the rest of their code with another.
 AVX512 = ("avx512_float32", "avx512_float64", "avx512_vnni_float32", "avx512_bf16_float32")
 FEW = 3 if NEEDS_BOCHS else 100  # problems
 CHECKS: dict[str, tuple[Callable[[Commands], None], list[Build]]] = {

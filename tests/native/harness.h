@@ -135,8 +135,8 @@ bool is_visible(const fa_problem *p, const sequence *s, int64_t head, int64_t qu
 void expect_forward(const fa_problem *p, double weight_error);
 void expect_backward(const fa_problem *p);
 
-// products.c
-void test_products(fa_type arithmetic);
+// precision.c
+void test_precision(fa_type arithmetic);
 
 // cache.c
 void test_cache(fa_type arithmetic);

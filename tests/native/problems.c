@@ -20,11 +20,11 @@ static void choose_sizes(fa_problem *p, bool additive, bool tiled) {
     p->value_features = one_in(2) ? p->features : feature_count();
     static const int64_t ranges[][4] = {
         {1, 20, 0, 40},        // edges everywhere
-        {1, 4, 1, 300},        // few queries
-        {1, 3, 500, 3000},     // few queries, whose keys are cut into chunks
-        {17, 70, 1600, 4500},  // many queries, likewise
+        {1, 4, 1, 300},        // decode
+        {1, 3, 500, 3000},     // decode, with KV splits
+        {17, 70, 1600, 4500},  // prefill, likewise
         {10, 150, 10, 300},    // a few tiles
-        {100, 700, 100, 500},  // several pieces
+        {100, 700, 100, 500},  // several work items
     };
     const int64_t *range = ranges[between(0, sizeof ranges / sizeof *ranges - 1)];
     p->queries = between(range[0], range[1]);

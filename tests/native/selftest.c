@@ -86,7 +86,7 @@ static void *call(void *argument) {
     for (uint64_t seed = c->first; seed < c->end; seed += c->step) {
         RUN(test_attention, c->arithmetic, seed);
         RUN(test_tiles, c->arithmetic, seed);
-        if (seed % 3 == 0) RUN(test_products, c->arithmetic, seed);
+        if (seed % 3 == 0) RUN(test_precision, c->arithmetic, seed);
         if (seed % 3 == 1) RUN(test_cache, c->arithmetic, seed);
         if (seed % 3 == 2) RUN(test_damaged_mask, c->arithmetic, seed);
         RUN(test_copy, c->arithmetic, seed);

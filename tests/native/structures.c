@@ -4,15 +4,15 @@
 
 #include "harness.h"
 
-enum { MOST_LINES = 12, MOST_RUNS = 9 };
+enum { MOST_ROWS = 12, MOST_RUNS = 9 };
 
 static fa_structure *structure_of(fa_problem *p) {
     if (!p->structure) p->structure = test_memory(sizeof(fa_structure));
     return (fa_structure *)p->structure;
 }
 
-// Appends the words of one line, and returns its count. It may reach past the keys.
-static int32_t add_line(int32_t *words, int64_t *used, int64_t keys) {
+// Appends the words of one row, and returns its count. It may reach past the keys.
+static int32_t add_row(int32_t *words, int64_t *used, int64_t keys) {
     if (one_in(3)) {
         int32_t count = (int32_t)between(1, keys / 32 + 1);
         bool sparse = one_in(2);
@@ -41,7 +41,7 @@ static void set_words(fa_structure *mask, const int32_t *words, int64_t count) {
     mask->word_count = count;
 }
 
-// Writes one row of a pattern as runs or as bits, and returns the line's count.
+// Writes one row of a pattern as runs or as bits, and returns the row's count.
 static int32_t encode_row(int32_t *words, const pattern *p, int64_t plane, int64_t row,
                           int64_t keys, bool as_bits) {
     int32_t count = 0;
@@ -59,8 +59,8 @@ static int64_t words_in(int32_t count) { return count < 0 ? -count : 2 * count; 
 // Neighbouring queries that see the same keys share their words.
 static void add_patterned_mask(fa_problem *p, shape s) {
     pattern drawn = random_pattern(s.rows, p->keys);
-    int64_t lines = entries_of(&s.batch) * s.heads * s.rows, used = 0;
-    int32_t *words = test_memory(sizeof *words * (size_t)(lines * (p->keys + 2)));
+    int64_t rows = entries_of(&s.batch) * s.heads * s.rows, used = 0;
+    int32_t *words = test_memory(sizeof *words * (size_t)(rows * (p->keys + 2)));
     fa_structure *mask = structure_of(p);
     s.columns = 3;
     mask->entries = new_array(FA_FLOAT32, s);  // for its size
@@ -81,29 +81,28 @@ static void add_patterned_mask(fa_problem *p, shape s) {
     set_words(mask, words, used);
 }
 
-// Stretches of queries take one of a few lines, and may slide it along.
+// Ranges of queries take one of a few rows, and may slide it along.
 static void add_sliding_mask(fa_problem *p, shape s) {
-    int32_t *words = test_memory(sizeof *words * MOST_LINES * (size_t)(p->keys + 2 * MOST_RUNS));
-    int32_t lines[MOST_LINES][3];
+    int32_t *words = test_memory(sizeof *words * MOST_ROWS * (size_t)(p->keys + 2 * MOST_RUNS));
+    int32_t rows[MOST_ROWS][3];
     int64_t used = 0;
-    int64_t line_count = between(1, MOST_LINES);
-    for (int i = 0; i < line_count; i++) {
-        lines[i][0] = (int32_t)used;
-        lines[i][1] = add_line(words, &used, p->keys);
-        lines[i][2] = (int32_t)(one_in(2) ? 0 : between(0, p->keys / 2));
+    int64_t row_count = between(1, MOST_ROWS);
+    for (int i = 0; i < row_count; i++) {
+        rows[i][0] = (int32_t)used;
+        rows[i][1] = add_row(words, &used, p->keys);
+        rows[i][2] = (int32_t)(one_in(2) ? 0 : between(0, p->keys / 2));
     }
     fa_structure *mask = structure_of(p);
     set_words(mask, words, used);
 
     s.columns = 3;
     mask->entries = new_array(FA_FLOAT32, s);  // for its size
-    int stretch = one_in(4) ? 1 : (int)between(2, 80);
+    int range = one_in(4) ? 1 : (int)between(2, 80);
     bool slides = one_in(3);
     int32_t fields[3];
     s.columns = 1;
     EACH_ELEMENT(s) {
-        if (!row || one_in(stretch))
-            memcpy(fields, lines[between(0, line_count - 1)], sizeof fields);
+        if (!row || one_in(range)) memcpy(fields, rows[between(0, row_count - 1)], sizeof fields);
         fields[2] += slides;
         put_entry(&mask->entries, element(&mask->entries, &s.batch, entry, head, row, 0), fields);
     }

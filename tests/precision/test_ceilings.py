@@ -17,14 +17,12 @@ def check(q, k, v, precision, rounds=True, **options):
     check_ceiling(partial(fastattn.attention, q, k, v, **options), precision, rounds=rounds)
 
 
-@pytest.mark.parametrize("D", [16, 24, 32, 59, 64, 72, 96, 128, 136, 200, 256, 576])
+@pytest.mark.parametrize(
+    "D", [1, 7, 8, 13, 16, 24, 32, 59, 64, 72, 96, 128, 136, 200, 256, 576, 1100]
+)
 def test_head_sizes(precision, D):
-    check(*long_inputs(batch=(), D=D, Dv=16 + D % 50), precision)
-
-
-@pytest.mark.parametrize("D", [1, 7, 8, 13, 1100])
-def test_head_sizes_that_may_be_exact(precision, D):
-    check(*long_inputs(batch=(), D=D), precision, rounds=False)
+    rounds = 16 <= D <= 1024
+    check(*long_inputs(batch=(), D=D, Dv=16 + D % 50 if rounds else D), precision, rounds=rounds)
 
 
 @pytest.mark.parametrize("deviation", [0, 0.1, 1, 2, 2.5, 3, 3.5, 4, 8, 16, 50, 150, 1e4])
@@ -81,13 +79,6 @@ def test_sinks_that_have_most_weight_and_little_value(precision, keys, shrink):
     q, k, v = long_inputs(batch=(), D=64, S=256)
     add_sinks(q, k, v, keys, shrink=shrink)
     check(q, k, v, precision, rounds=shrink == 0.01 and np.size(keys) == 1)
-
-
-@pytest.mark.parametrize("name", OPTIONS)
-def test_a_sink_with_each_option(precision, name):
-    q, k, v = long_inputs(D=64, S=450)
-    add_sinks(q, k, v, 201)
-    check(q, k, v, precision, rounds=False, **options_for([name], q, k))
 
 
 @pytest.mark.parametrize("D", [16, 64])
@@ -161,7 +152,11 @@ def test_layouts_and_strides(precision):
 def test_each_option(precision, name, S):
     q, k, v = long_inputs(S=S)
     q *= 2 ** np.linspace(-1, 2, 7, dtype=np.float32)[np.arange(100) % 7, None]  # rows get sorted
-    check(q, k, v, precision, rounds="mask" not in name, **options_for([name], q, k))
+    options = options_for([name], q, k)
+    check(q, k, v, precision, rounds="mask" not in name, **options)
+    if S == 450:
+        add_sinks(q, k, v, 201)
+        check(q, k, v, precision, rounds=False, **options)
 
 
 @pytest.mark.parametrize("seed", range(12))

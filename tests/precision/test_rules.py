@@ -110,10 +110,11 @@ def test_no_bit_depends_on_threads_or_on_other_entries(precision, L, S, options)
 def test_a_packed_sequence_has_the_bits_of_a_call_of_its_own(precision):
     q, k, v = (normal(600, 2, 32, seed=seed) for seed in range(3))
     starts = [0, 5, 40, 290, 600]
-    packed = fastattn.attention_varlen(q, k, v, starts, precision=precision)
-    for part in map(slice, starts, starts[1:]):
-        alone = fastattn.attention(q[part], k[part], v[part], layout="LHD", precision=precision)
-        assert_same(packed[part], alone)
+    for _ in integer_targets(precision):
+        packed = fastattn.attention_varlen(q, k, v, starts, precision=precision)
+        for part in map(slice, starts, starts[1:]):
+            alone = fastattn.attention(q[part], k[part], v[part], layout="LHD", precision=precision)
+            assert_same(packed[part], alone)
 
 
 @every_precision
@@ -137,16 +138,13 @@ def test_what_is_not_finite_reaches_what_it_does_when_exact(precision, name, gar
 
 
 @every_precision
-def test_a_row_that_sees_no_key_gives_zero(precision):
+def test_rows_whose_result_is_known(precision):
+    """A row that sees no key gives zero, and equal values come back unchanged."""
     q, k, v = long_inputs()
-    out, lse = run(q, k, v, precision, mask=np.arange(100)[:, None] != 50)
-    assert not out[:, :, 50].any() and (lse[:, :, 50] == -np.inf).all()
-
-
-@every_precision
-def test_equal_values_come_back_unchanged(precision):
-    q, k, v = long_inputs()
-    np.testing.assert_allclose(run(q, k, np.full_like(v, 3), precision)[0], 3, rtol=1e-5)
+    for _ in integer_targets(precision):
+        out, lse = run(q, k, v, precision, mask=np.arange(100)[:, None] != 50)
+        assert not out[:, :, 50].any() and (lse[:, :, 50] == -np.inf).all()
+        np.testing.assert_allclose(run(q, k, np.full_like(v, 3), precision)[0], 3, rtol=1e-5)
 
 
 @every_precision

@@ -9,10 +9,10 @@
 typedef enum {
     PLAIN,
     SHIFTED,  // all keys share a large vector
-    UNEVEN,   // queries of many lengths, so that neighbouring rows take different products
-    // Every token is one line, or minus it. Each sum of integers is then as large as it can be.
+    UNEVEN,   // queries of many lengths, so that neighbouring rows take different gemms
+    // Every token is one vector, or minus it. Each sum of integers is then as large as it can be.
     PARALLEL,
-    SPIKED,  // likewise, but a few features have all of the line's length
+    SPIKED,  // likewise, but a few features have all of that vector's length
     // From here on, a result may be exact throughout.
     HOSTILE,  // sinks, and outlying features and tokens, anywhere
     MASKED,   // likewise, under a mask
@@ -27,33 +27,33 @@ static double read_at(const fa_array *array, int64_t head, int64_t row, int64_t 
     return get(array->type, element(array, &(fa_batch){0}, 0, head, row, column));
 }
 
-static const double *random_line(kind how, int64_t features) {
-    double *line = test_memory((size_t)features * sizeof *line);
+static const double *random_vector(kind how, int64_t features) {
+    double *common = test_memory((size_t)features * sizeof *common);
     for (int64_t c = 0; c < features; c++) {
-        line[c] = how == SHIFTED ? uniform(-30, 30) : uniform(-1.7, 1.7);
-        if (how == SPIKED) line[c] = c % 16 < 2 ? 2.5 : 0;
+        common[c] = how == SHIFTED ? uniform(-30, 30) : uniform(-1.7, 1.7);
+        if (how == SPIKED) common[c] = c % 16 < 2 ? 2.5 : 0;
     }
-    return line;
+    return common;
 }
 
 // `role` is 'q', 'k' or 'v'.
-static fa_array tokens_of(kind how, char role, fa_type type, shape s, const double *line) {
+static fa_array tokens_of(kind how, char role, fa_type type, shape s, const double *common) {
     fa_array array = new_array(type, s);
     double size = 1;
     EACH_ELEMENT(s) {
         if (column == 0) size = how == UNEVEN ? exp2(uniform(-3, 7)) : one_in(2) ? 1 : -1;
         double x = uniform(-1.7, 1.7);
-        if (how == SHIFTED && role == 'k') x += line[column];
+        if (how == SHIFTED && role == 'k') x += common[column];
         if (how == UNEVEN && role == 'q') x *= size;
-        if (is_parallel(how)) x = role == 'v' ? size + x / 8 + 0.5 : size * line[column];
+        if (is_parallel(how)) x = role == 'v' ? size + x / 8 + 0.5 : size * common[column];
         put(type, element(&array, &s.batch, entry, head, row, column), x);
     }
     return array;
 }
 
 // Multiplies a row or a column by `factor`. The other is -1.
-static void scale_line(fa_array *array, shape s, int64_t which_row, int64_t which_column,
-                       double factor) {
+static void scale_slice(fa_array *array, shape s, int64_t which_row, int64_t which_column,
+                        double factor) {
     EACH_ELEMENT(s) {
         char *at = element(array, &s.batch, entry, head, row, column);
         if (row == which_row || column == which_column)
@@ -62,21 +62,21 @@ static void scale_line(fa_array *array, shape s, int64_t which_row, int64_t whic
 }
 
 static void add_outliers(fa_array *array, shape s) {
-    if (one_in(3)) scale_line(array, s, -1, between(0, s.columns - 1), one_in(2) ? 10 : 100);
+    if (one_in(3)) scale_slice(array, s, -1, between(0, s.columns - 1), one_in(2) ? 10 : 100);
     for (int64_t left = one_in(3) ? between(1, 3) : 0; left; left--)
-        scale_line(array, s, between(0, s.rows - 1), -1, one_in(2) ? 0.1 : 7);
+        scale_slice(array, s, between(0, s.rows - 1), -1, one_in(2) ? 0.1 : 7);
 }
 
 // Gives some keys a high score in every row, through feature 0, and short values.
 static void add_sinks(fa_problem *p, shape queries, shape keys, shape values) {
     queries.columns = 1;
     fill(&p->q, queries, 4, 4);
-    scale_line(&p->k, keys, -1, 0, 0);
+    scale_slice(&p->k, keys, -1, 0, 0);
     double score = uniform(5, 12), shrink = exp2(uniform(-8, 0));
     for (int64_t left = one_in(4) ? between(2, 70) : 1; left; left--) {
         int64_t key = any_edge(p->keys - 1);
         put(p->k.type, element(&p->k, &keys.batch, 0, 0, key, 0), score / 4 / p->scale);
-        scale_line(&p->v, values, key, -1, shrink);
+        scale_slice(&p->v, values, key, -1, shrink);
     }
 }
 
@@ -96,12 +96,12 @@ static fa_problem problem_for_integers(kind how) {
     if (one_in(5)) p.softcap = 30;
 
     fa_type type = one_in(4) ? FA_FLOAT16 : FA_FLOAT32;
-    const double *line = random_line(how, p.features);
+    const double *common = random_vector(how, p.features);
     shape queries = {{0}, p.heads, p.queries, p.features};
     shape keys = {{0}, 1, p.keys, p.features}, values = {{0}, 1, p.keys, p.value_features};
-    p.q = tokens_of(how, 'q', type, queries, line);
-    p.k = tokens_of(how, 'k', type, keys, line);
-    p.v = tokens_of(how, 'v', type, values, line);
+    p.q = tokens_of(how, 'q', type, queries, common);
+    p.k = tokens_of(how, 'k', type, keys, common);
+    p.v = tokens_of(how, 'v', type, values, common);
     if (how < HOSTILE) return p;
 
     if (!one_in(3)) add_sinks(&p, queries, keys, values);
@@ -161,7 +161,7 @@ static void check_precision(const fa_problem *exact, fa_precision precision, kin
     if (error == 0 && how < HOSTILE) fail("the result is exact, so no integers were tested");
 }
 
-void test_products(fa_type arithmetic) {
+void test_precision(fa_type arithmetic) {
     const char *target = fa_selected_target();
     if (arithmetic != FA_FLOAT32 || !strcmp(target, "generic")) return;
     bool has_int16 = !strncmp(target, "avx2", 4) || strstr(target, "vnni");
