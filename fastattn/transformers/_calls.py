@@ -15,15 +15,11 @@ from typing import Any, NamedTuple
 from torch.compiler import is_dynamo_compiling
 from transformers import PreTrainedModel
 
-from ..torch._private import assume_constant_result
 from ._masks.documents import read_bounds
 from ._names import PARTS, is_from_library, is_ours, is_tower
 from ._packing import check_packing, document_positions
-from ._running import Bounds, count, running
+from ._running import Bounds, count, has_caused, running
 from ._wrapping import wrap
-
-# The classes that have been seen to cause an event. A compiled graph repeats it without a sign.
-_SEEN: set[tuple[type, str]] = set()
 
 
 class _Forward(NamedTuple):
@@ -66,12 +62,12 @@ def _call(
     kind = type(model)
     # A `forward` that names the bounds may have a use of its own for them.
     takes_bounds = "cu_seq_lens_q" in forward.parameters
-    if bounds is not None and not takes_bounds and not _has_caused(kind, "bounds", uses):
+    if bounds is not None and not takes_bounds and not has_caused(kind, "bounds", uses):
         raise ValueError(
             f"{kind.__name__} does not pass cu_seq_lens_q on to its attention, so packed "
             "documents would see each other: pass it on, or give them as a batch"
         )
-    if is_outermost and not forward.is_librarys and not _has_caused(kind, "attention", attentions):
+    if is_outermost and not forward.is_librarys and not has_caused(kind, "attention", attentions):
         _refuse_own_attention(model)
     return result
 
@@ -99,13 +95,6 @@ def _pack(
     if at < len(args):
         return (*args[:at], positions, *args[at + 1 :]), kwargs
     return args, kwargs | {"position_ids": positions}
-
-
-@assume_constant_result
-def _has_caused(kind: type, event: str, before: int) -> bool:
-    if count(event) > before:
-        _SEEN.add((kind, event))
-    return (kind, event) in _SEEN
 
 
 def _refuse_own_attention(model: Any) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..torch._private import assume_constant_result
+from ..torch._private import assume_constant_result, hide_from_compiler
 
 #: `cu_seq_lens_q` and `cu_seq_lens_k`, which are equal unless some keys are cached.
 Bounds = tuple[Tensor, Tensor]
@@ -31,6 +31,8 @@ class _Running(threading.local):
 
 running = _Running()
 _EVENTS: collections.Counter[str] = collections.Counter()
+# The classes that have been seen to cause an event. A compiled graph repeats it without a sign.
+_SEEN: set[tuple[type, str]] = set()
 
 
 def running_bounds(config: Any) -> Bounds | None:
@@ -39,15 +41,26 @@ def running_bounds(config: Any) -> Bounds | None:
     return packed[1] if packed is not None and type(packed[0].config) is type(config) else None
 
 
-# The compiler runs these two while it traces, and leaves them out of its graph.
+# The compiler runs these while it traces, and leaves them out of its graph and its guards.
 
 
 @assume_constant_result
+@hide_from_compiler
 def note(event: str) -> None:
     """Count one "attention", or one use of "bounds"."""
     _EVENTS[event] += 1
 
 
 @assume_constant_result
+@hide_from_compiler
 def count(event: str) -> int:
     return _EVENTS[event]
+
+
+@assume_constant_result
+@hide_from_compiler
+def has_caused(kind: type, event: str, before: int) -> bool:
+    """Whether this call of a class, or an earlier one, raised the count of `event`."""
+    if _EVENTS[event] > before:
+        _SEEN.add((kind, event))
+    return (kind, event) in _SEEN

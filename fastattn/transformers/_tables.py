@@ -5,8 +5,10 @@ Made by ``python -m tests.architectures --write-tables``. Do not edit.
 
 #: Model types in which packed documents are not as if alone.
 CANNOT_PACK = """
-bart bigbird_pegasus blenderbot blenderbot-small longt5 m2m_100 marian mbart mobilebert nllb-moe
-pegasus pegasus_x plbart seamless_m4t_v2
+aimv2_text_model bart bigbird_pegasus blenderbot blenderbot-small csm_depth_decoder_model
+deepseek_v4 dia_encoder diffusion_gemma kosmos-2.5 kosmos_2_5_text_model kosmos_2_text_model longt5
+m2m_100 marian mbart mobilebert nllb-moe pegasus pegasus_x plbart pp_formulanet_text seamless_m4t
+seamless_m4t_v2 t5gemma2
 """.split()  # noqa: SIM905
 
 #: The keywords that some attention function of the library reads.
@@ -20,9 +22,11 @@ value value_states
 
 #: Layers that call themselves causal, and that their model runs with no mask.
 NOT_CAUSAL = """
+BltSelfAttention BridgeTowerSelfAttention
 """.split()  # noqa: SIM905
 
 #: Layers that bypass the AttentionInterface, though their model's flag is set.
 OWN_ATTENTION = """
-PPFormulaNetVisionAttention PatchTSMixerGatedAttention
+ClapAudioAttention ClapAudioSelfAttention Gemma3nAudioAttention Gemma3nAudioConformerAttention
+Gemma4AudioAttention PPFormulaNetVisionAttention PatchTSMixerGatedAttention
 """.split()  # noqa: SIM905

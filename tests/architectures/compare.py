@@ -1,6 +1,7 @@
 """Decides what becomes of one model type."""
 
 import copy
+import inspect
 import itertools
 from unittest import mock
 
@@ -9,6 +10,8 @@ import transformers
 from torch_support import kernel_calls
 
 from fastattn.transformers import FastattnCache, _tables
+from fastattn.transformers._names import is_from_library
+from fastattn.transformers.adapters import adapt
 
 from . import inputs as guess
 from . import tables
@@ -85,11 +88,25 @@ def _eager_model(model_type):
                 except Exception as error:
                     errors.append(_line(error))
             errors.append("its inputs cannot be guessed")
+            _judge_by_source(eager)
+        except Verdict:
+            raise
         except Exception as error:
             if "fastattn" in str(error):
                 raise Verdict(REFUSED if _is_refusal(error) else BREAKS, _line(error)) from error
             errors.append(_line(error))
     raise Verdict(UNBUILT, errors[0])
+
+
+def _judge_by_source(model):
+    """A model that cannot be run still bypasses us, if none of its layers names the interface."""
+    kinds = {type(layer) for layer in model.modules()}
+    names = sorted(kind.__name__ for kind in kinds if kind.__name__.endswith("Attention"))
+    if names and not adapt(type(model), model):
+        layers = {base for kind in kinds for base in kind.__mro__ if is_from_library(base)}
+        if not any("ALL_ATTENTION_FUNCTIONS" in inspect.getsource(kind) for kind in layers):
+            _tables.OWN_ATTENTION.extend(names)
+            raise Verdict(BYPASSED, ", ".join(names))
 
 
 def _compare(eager, config, inputs):
