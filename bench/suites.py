@@ -19,6 +19,7 @@ from .lib.tables import results_table
 #: Each is a package whose `MODULES` have `GROUPS`. No two groups have the same name.
 SUITES = ("kernels", "options", "threads", "race", "jobs", "accuracy")
 PACKAGES = ("numpy", "torch", "onnxruntime", "openvino", "jax", "transformers", "diffusers")
+PACKAGES += ("sentence-transformers",)
 
 
 def progress(message: str) -> None:

@@ -42,6 +42,8 @@ AWKWARD_SIZE = goal(0.72)  # of heads, or of a short run of keys
 SHORT_SEQUENCES = goal(0.55)
 NOISE = 1.03  # two timings of one call differ by about this much
 NO_SLOWER = goal(relative=NOISE)
+AHEAD = goal(speed_up=1.0)
+LEVEL = goal(speed_up=1 / NOISE)
 OTHER_BUILD = goal(relative=1.02)  # against the last release
 
 
@@ -93,6 +95,10 @@ MASKS = {
 }
 STRUCTURED_BIAS = goal(relative=1.15)
 FLEX = goal(speed_up=1.5)
+# A score_mod: its time over that of the same call without one, or with the option that it equals.
+SAME_AS_OPTION = {"relative: option": 1.05}
+ARITHMETIC, TRANSCENDENTAL, GATHERS = (goal(relative=x) for x in (1.25, 1.5, 2.0))
+TRACING = {"time: tracing": 3e-4}  # ten operations
 BUILDING_A_MASK = {"time: build": 0.1, "memory: build": 8e6}  # for 16,384 tokens
 TEN_TIMES = 13  # the most by which ten times the kept tiles may multiply time or memory
 UNALIGNED = goal(relative=1.05)  # decoding on arrays that start 16 bytes past a cache line
@@ -122,12 +128,18 @@ AFTER_TORCH = goal(relative=1.1)
 RING = goal(relative=1.2)
 
 # Jobs.
-AHEAD = goal(speed_up=1.0)
 SMALL_CALL = goal(speed_up=1 / 1.1)  # the PyTorch drop-in, where its overhead shows
-SMALL_BACKWARD = goal(speed_up=1 / 1.3)
-PATCH = goal(speed_up=1 / NOISE)
 JAX = {"gpt2-jit": goal(speed_up=4.0), "gpt2-grad": goal(speed_up=4.0)}
 ADDITIVE = goal(speed_up=5.0)
+EVERYDAY: dict[str, Target] = {
+    "embed": {"speed-up": 4.0, "speed-up: sorted": 1.0},
+    "rerank": goal(speed_up=2.7),
+    "train": goal(speed_up=2.5),
+    "corpus": goal(speed_up=1.2),
+    "deberta-512": goal(speed_up=1.5),
+    "deberta-2048": {"speed-up": 3.5, "memory": 4 * 12 * 2048**2},  # under one layer's scores
+    "query": AHEAD,
+}
 #: By row and implementation. Every other job in Transformers must be `AHEAD`.
 JOBS: dict[str, Target] = {
     "smollm2-step-4096 fastattn": goal(speed_up=1.5),

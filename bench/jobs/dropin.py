@@ -14,7 +14,7 @@ from ..lib.checking import require_close
 from ..lib.compare import compare
 from ..lib.rows import Group, Result, Settings, Target
 from ..lib.timing import Call
-from ..targets import AHEAD, AWKWARD, SMALL_BACKWARD, SMALL_CALL
+from ..targets import AHEAD, AWKWARD, LEVEL, SMALL_CALL
 
 Function = Callable[..., Any]
 
@@ -86,12 +86,12 @@ SMALL, SINGLE = (1, 4, 16, 32), (50_000, 1, 1, 32)
 DECODING = (1, 32, 1, 64), (1, 32, 4096, 64)
 ROWS = {
     "small": Row(_directly, SMALL, SMALL, SMALL_CALL),
-    "small-backward": Row(_with_backward, SMALL, SMALL, SMALL_BACKWARD),
+    "small-backward": Row(_with_backward, SMALL, SMALL, LEVEL),
     "small-LHD": Row(partial(_tokens_first, _directly), SMALL, SMALL, {}),
     "small-LHD-backward": Row(partial(_tokens_first, _with_backward), SMALL, SMALL, {}),
     "small-transformers": Row(partial(_tokens_first, _as_a_layer), SMALL, SMALL, {}),
     "single-tokens": Row(_directly, SINGLE, SINGLE, SMALL_CALL),
-    "single-tokens-backward": Row(_with_backward, SINGLE, SINGLE, SMALL_BACKWARD),
+    "single-tokens-backward": Row(_with_backward, SINGLE, SINGLE, LEVEL),
     "vmap": Row(_mapped, (256, *SMALL[1:]), (256, *SMALL[1:]), AHEAD),
 }
 ROWS |= {

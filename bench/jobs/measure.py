@@ -13,7 +13,8 @@ from ..lib.process import MEASURES_MEMORY, peak_bytes, with_exact_memory
 from ..lib.rows import Result, Settings, Target
 from ..lib.timing import Call, SelfTimed
 
-#: Ours, and then each form of the baseline, as "library: form".
+#: Ours, and then each form of the baseline, as "library: form". A later library gets a speed-up
+#: of its own.
 Calls = dict[str, Call]
 
 
@@ -66,19 +67,23 @@ def measure(
     peaks = {name: call.bytes for name, call in calls.items()}
     if memory == "exact" and MEASURES_MEMORY:
         peaks = with_exact_memory(_peaks, make)
-    theirs = {name: seconds / steps for name, seconds in times.items() if ": " in name}
+    others = {name: seconds / steps for name, seconds in times.items() if ": " in name}
+    library = next(iter(others)).partition(": ")[0]
+    theirs = {name: seconds for name, seconds in others.items() if name.startswith(library)}
     best = min(theirs, key=theirs.__getitem__)
     results = []
-    for name in [name for name in calls if name not in theirs]:
+    for name in [name for name in calls if name not in others]:
         result = judged({"fastattn": times[name] / steps, **theirs}, target(name))
         result.part = name.removeprefix("fastattn").strip("_")
         result.figures["against"] = best.partition(": ")[2]
+        for other in others.keys() - theirs.keys():
+            result.figures[f"speed-up: {other.partition(': ')[0]}"] = times[other] / times[name]
         if memory and peaks[name] is not None:
             result.figures |= {"memory": peaks[name], "memory: baseline": peaks[best]}
             if "relative: memory" in result.target:
                 result.figures["relative: memory"] = peaks[name] / peaks[best]
         if (got := calls[name].results[0]) is not None:
-            wanted = (calls[other].results[0] for other in theirs)
+            wanted = (calls[other].results[0] for other in others)
             result.figures["error"] = max(_gap(name, got, x, tolerances[name]) for x in wanted)
         results.append(result)
     return results

@@ -91,7 +91,7 @@ def _row(name: str, precision: str, settings: Settings) -> list[Result]:
     # A program patches once, so the time of that is left out.
     calls = {"fastattn": Watched(job, patched), "PyTorch: alone": job}
     tolerances = {"fastattn": TOLERANCES[precision]}
-    return measure(lambda: calls, settings, lambda _: targets.PATCH, tolerances)
+    return measure(lambda: calls, settings, lambda _: targets.LEVEL, tolerances)
 
 
 GROUPS = {

@@ -72,6 +72,15 @@ SHAPES = {
     "tokens=49": ProblemRow(Shape(256, 3, 3, 49, 49, 32).problem, targets.SHORT_SEQUENCES),
     "tokens=32": ProblemRow(Shape(64, 12, 12, 32, 32, 64).problem, targets.SHORT_SEQUENCES),
     "tokens=20": ProblemRow(Shape(128, 12, 12, 20, 20, 32).problem, targets.SHORT_SEQUENCES),
+    # One row past a power of two, as in a ViT with a class token.
+    **{
+        f"L={L}": ProblemRow(Shape(1, 4, 4, L, L, 64).problem, targets.AHEAD)
+        for L in (17, 129, 257)
+    },
+    **{
+        f"dec-D={D}": ProblemRow(Shape(1, 8, 8, 1, 8192, D).problem, targets.LEVEL)
+        for D in (8, 16, 59)
+    },
 }
 
 GROUPS = {
@@ -110,5 +119,7 @@ GROUPS = {
         seconds=8,
         baselines=["torch"],
     ),
-    "shapes": Group("Shapes that fill no whole register block.", SHAPES, baselines=LIBRARIES),
+    "shapes": Group(
+        "Shapes that fill no whole register block.", SHAPES, quick="L=* dec-*", baselines=LIBRARIES
+    ),
 }

@@ -18,6 +18,7 @@ Inputs = dict[str, torch.Tensor]
 
 MODELS = {
     "minilm": ("BertModel", "sentence-transformers/all-MiniLM-L6-v2"),
+    "reranker": ("BertForSequenceClassification", "cross-encoder/ms-marco-MiniLM-L6-v2"),
     "distilgpt2": ("GPT2LMHeadModel", "distilbert/distilgpt2"),
     "smollm2": ("LlamaForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     "smollm2-base": ("LlamaForCausalLM", "HuggingFaceTB/SmolLM2-135M"),
@@ -35,11 +36,11 @@ transformers.logging.disable_progress_bar()
 _unreachable: set[str] = set()  # without a network, each new try would wait again
 
 
-def download(kind: Any, name: str, **settings: Any) -> Any:
+def download(opener: Callable[..., Any], name: str, **settings: Any) -> Any:
     source = MODELS[name][1]
     if source not in _unreachable:
         try:
-            return kind.from_pretrained(source, **settings)
+            return opener(source, **settings)
         except OSError:
             _unreachable.add(source)
     raise Skipped(f"{source} cannot be downloaded")
@@ -47,16 +48,19 @@ def download(kind: Any, name: str, **settings: Any) -> Any:
 
 @functools.lru_cache(maxsize=1)
 def _weights(name: str) -> Any:
-    return download(getattr(transformers, MODELS[name][0]), name, dtype=torch.float32)
+    return download(
+        getattr(transformers, MODELS[name][0]).from_pretrained, name, dtype=torch.float32
+    )
+
+
+def twin(model: Any) -> Any:
+    """Return a copy that shares the weights: where they lie in memory affects speed."""
+    return copy.deepcopy(model, {id(x): x for x in model.parameters()})
 
 
 def load(name: str, implementation: str | None = "fastattn") -> Any:
-    """Return a float32 model. With None, it has the implementation that Transformers picks.
-
-    All share one copy of the weights: where they lie in memory affects speed.
-    """
-    model = _weights(name)
-    model = copy.deepcopy(model, {id(x): x for x in model.parameters()})
+    """Return a float32 model. With None, it has the implementation that Transformers picks."""
+    model = twin(_weights(name))
     if implementation:
         model.set_attn_implementation(implementation)
     return model
@@ -68,7 +72,10 @@ def tokens(name: str, count: int, text: str = "") -> torch.Tensor:
     words = (
         text or " ".join([topics["execmodel"], topics["specialnames"], *topics.values()])
     ).split()
-    tokenizer, text = download(transformers.AutoTokenizer, name), " ".join(words[: 2 * count])
+    tokenizer, text = (
+        download(transformers.AutoTokenizer.from_pretrained, name),
+        " ".join(words[: 2 * count]),
+    )
     return tokenizer(text, truncation=True, max_length=count, return_tensors="pt").input_ids[0]
 
 
@@ -81,7 +88,7 @@ def sample(name: str, count: int) -> Inputs:
     ids = tokens(name, count, samples.text())[None]
     if name != "whisper":
         return {"input_ids": ids}
-    listen = download(transformers.AutoFeatureExtractor, name)
+    listen = download(transformers.AutoFeatureExtractor.from_pretrained, name)
     heard = listen(samples.babble(30), sampling_rate=samples.SAMPLE_RATE, return_tensors="pt")
     return {"input_features": heard.input_features, "decoder_input_ids": ids}
 

@@ -1,4 +1,4 @@
-// What the hardware allows: the rates of float and integer multiply-adds, and of reading memory.
+// What the hardware allows: the peak rate of each unit that multiplies, and of reading memory.
 // roofline.py compiles this for the CPU at hand, with -ffp-contract=fast to get FMA instructions.
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -7,7 +7,9 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 // Enough independent sums to fill every FMA pipe, and few enough to stay in registers.
 #if defined(__AVX512F__)
@@ -20,6 +22,7 @@ enum { WIDTH = 16, SUMS = 24 };
 enum { WIDTH = 16, SUMS = 12 };
 #endif
 enum { STEPS = 1 << 13, STREAMS = 4, LINE = 64, MAX_PIECE = 1 << 22 };
+enum { LEAST_PIECES = 64 };  // for each thread: fewer are too short to time
 
 typedef uint64_t words __attribute__((vector_size(WIDTH), may_alias));
 
@@ -77,7 +80,7 @@ DEFINE_FMA_PIECE(fma_double, double)
 #endif
 
 #ifdef VECTOR
-#define DEFINE_INTEGER_PIECE(name, instructions)                                               \
+#define DEFINE_PIECE(name, instructions)                                                       \
     static double name(const job *work, int64_t index) {                                       \
         (void)work;                                                                            \
         words x = (words){0} + (uint64_t)index * 0x0102030405060708, sums[SUMS], t;            \
@@ -88,8 +91,49 @@ DEFINE_FMA_PIECE(fma_double, double)
         }                                                                                      \
         return 0;                                                                              \
     }
-DEFINE_INTEGER_PIECE(int8_piece, INT8_PRODUCTS)
-DEFINE_INTEGER_PIECE(int16_piece, INT16_PRODUCTS)
+DEFINE_PIECE(int8_piece, INT8_PRODUCTS)
+DEFINE_PIECE(int16_piece, INT16_PRODUCTS)
+#endif
+#ifdef __AVX512BF16__
+DEFINE_PIECE(bf16_dot_piece, "vdpbf16ps %[x], %[x], %[sum]")
+#endif
+#ifdef __ARM_FEATURE_BF16_VECTOR_ARITHMETIC
+DEFINE_PIECE(bf16_matrix_piece, "bfmmla %[sum].4s, %[x].8h, %[x].8h")
+#endif
+#ifdef __ARM_FEATURE_MATMUL_INT8
+DEFINE_PIECE(int8_matrix_piece, "smmla %[sum].4s, %[x].16b, %[x].16b")
+#endif
+
+#if defined(__AMX_BF16__) && defined(__linux__)
+#define HAS_TILES
+enum { TILE_STEPS = 512, TILE_SUMS = 6, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+
+static int tiles_allowed(void) { return !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA); }
+
+static double bf16_tile_piece(const job *work, int64_t index) {
+    (void)work;
+    struct {
+        uint8_t palette, reserved[15];
+        uint16_t bytes[16];
+        uint8_t rows[16];
+    } __attribute__((aligned(64))) ours = {.palette = 1}, theirs;
+    for (int i = 0; i < 8; i++) ours.bytes[i] = 64, ours.rows[i] = 16;
+    // Zeros would draw less power, and so get a faster clock than real numbers do.
+    uint16_t numbers[16 * 32];
+    for (int i = 0; i < 16 * 32; i++) numbers[i] = 0x3c00 | ((i + index) * 40503 & 0x83ff);
+    // PyTorch remembers how it configured this thread's tiles, so that is put back.
+    __asm__ volatile("sttilecfg %0\n ldtilecfg %1" : "=m"(theirs) : "m"(ours));
+    __asm__ volatile("tileloadd (%0,%1), %%tmm6\n tileloadd (%0,%1), %%tmm7"
+                     :
+                     : "r"(numbers), "r"(64L), "m"(numbers));
+#define MULTIPLY(sum) "tdpbf16ps %%tmm7, %%tmm6, %%tmm" #sum "\n"
+    for (int step = 0; step < TILE_STEPS; step++)
+        __asm__ volatile(MULTIPLY(0) MULTIPLY(1) MULTIPLY(2) MULTIPLY(3) MULTIPLY(4) MULTIPLY(5)
+                         :
+                         :);
+    __asm__ volatile("ldtilecfg %0" : : "m"(theirs));
+    return 0;
+}
 #endif
 
 // Several streams keep more cache misses in flight than one does.
@@ -162,6 +206,7 @@ static const struct {
     const char *name;
     double (*piece)(const job *, int64_t);
     double operations;
+    int (*is_allowed)(void);
 } UNITS[] = {
     {"float32", fma_float, VECTOR_OPERATIONS(4)},
     {"float64", fma_double, VECTOR_OPERATIONS(8)},
@@ -169,14 +214,28 @@ static const struct {
     {"int16", int16_piece, VECTOR_OPERATIONS(2)},
     {"int8", int8_piece, VECTOR_OPERATIONS(1)},
 #endif
+#ifdef __AVX512BF16__
+    {"bfloat16-dot", bf16_dot_piece, VECTOR_OPERATIONS(2)},
+#endif
+// A matrix instruction uses each of its numbers twice.
+#ifdef __ARM_FEATURE_BF16_VECTOR_ARITHMETIC
+    {"bfloat16-matrix", bf16_matrix_piece, 2 * VECTOR_OPERATIONS(2)},
+#endif
+#ifdef __ARM_FEATURE_MATMUL_INT8
+    {"int8-matrix", int8_matrix_piece, 2 * VECTOR_OPERATIONS(1)},
+#endif
+#ifdef HAS_TILES
+    {"bfloat16-tiles", bf16_tile_piece, 2.0 * TILE_STEPS * TILE_SUMS * 16 * 16 * 32, tiles_allowed},
+#endif
 };
 
 // Does about `operations` operations on a unit. Returns operations a second, or 0 if it is missing.
 double peak_rate(const char *unit, double operations, int threads) {
     for (size_t i = 0; i < sizeof UNITS / sizeof *UNITS; i++) {
         if (strcmp(unit, UNITS[i].name)) continue;
-        job work = {.piece = UNITS[i].piece,
-                    .pieces = 1 + (int64_t)(operations / UNITS[i].operations)};
+        if (UNITS[i].is_allowed && !UNITS[i].is_allowed()) break;
+        job work = {.piece = UNITS[i].piece, .pieces = (int64_t)(operations / UNITS[i].operations)};
+        if (work.pieces < LEAST_PIECES * threads) work.pieces = LEAST_PIECES * threads;
         return UNITS[i].operations * (double)work.pieces / run(&work, threads);
     }
     return 0;

@@ -17,7 +17,6 @@ from .rows import Skipped
 from .timing import SelfTimed
 
 # Less than this for each thread is too short to time, so its rate is taken from this much.
-_LEAST_OPERATIONS = 2e8
 _LEAST_READ = 2**25
 _LEAST_BUFFER = 2**16
 
@@ -41,14 +40,13 @@ def _library() -> ctypes.CDLL:
 
 def _seconds(amount: float, rate: float) -> float:
     if rate <= 0:
-        raise Skipped("the roofline lacks this unit, or its threads could not be started")
+        raise Skipped("this CPU, system or compiler lacks the unit, or its threads did not start")
     return amount / rate
 
 
 def at_peak(work: Work, threads: int) -> SelfTimed:
     """Return a call that times the operations of `work` at the peak rate of its unit."""
-    operations = max(work.operations, _LEAST_OPERATIONS * threads)
-    rate = functools.partial(_library().peak_rate, work.unit.encode(), operations, threads)
+    rate = functools.partial(_library().peak_rate, work.unit.encode(), work.operations, threads)
     return SelfTimed(lambda: _seconds(work.operations, rate()))
 
 

@@ -14,7 +14,13 @@ from ..lib.baselines.torch import tensors
 from ..lib.checking import require_close
 from ..lib.compare import compare
 from ..lib.rows import Group, Result, Settings, Target
+from ..lib.timing import Call
 from .masks import SPARSE_HEADS, TOKENS, masked, rule, self_attention
+
+
+def compiled_flex(*arguments: Any) -> Call:
+    torch.compiler.reset()  # after a few functions it would fall back to its slow, eager form
+    return partial(torch.compile(theirs.flex_attention, dynamic=False), *arguments)
 
 
 def _block_mask(name: str) -> Any:
@@ -27,8 +33,7 @@ def _forward(
     arguments = *tensors(self_attention(SPARSE_HEADS)), score_mod, _block_mask(mask)
     calls = {"fastattn": partial(flex_attention, *arguments)}
     if "flex" in settings.baselines:
-        torch.compiler.reset()  # after a few masks it would fall back to its slow, eager form
-        compiled = partial(torch.compile(theirs.flex_attention, dynamic=False), *arguments)
+        compiled = compiled_flex(*arguments)
         require_close("flex_attention", calls["fastattn"](), compiled())
         calls["FlexAttention: compiled"] = compiled
     return compare(settings, calls, target)
@@ -56,12 +61,8 @@ GROUPS = {
     "flex": Group(
         "The same masks as a BlockMask, and a window of 1,024.",
         {x: partial(_forward, x, None, targets.FLEX) for x in (*targets.MASKS, "window")}
+        | {"window-softcap": partial(_forward, "window", _softcap, targets.AHEAD)}
         | {f"{name}-backward": partial(_backward, name) for name in targets.MASKS},
-        baselines=["flex"],
-    ),
-    "score_mod": Group(
-        "A function of each score.",
-        {"window-softcap": partial(_forward, "window", _softcap, {})},
         baselines=["flex"],
     ),
 }
