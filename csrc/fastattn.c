@@ -46,6 +46,7 @@ static fa_status run_forward(const fa_problem *problem, const fa_kernels *kernel
                           .context = &plan,
                           .tasks = plan.tasks,
                           .scratch_bytes = kernels->forward_scratch(&plan),
+                          .unit = plan.gemm.unit,
                           .runner = problem->runner};
             status = fa_run(&job, plan.threads);
         }
@@ -75,6 +76,7 @@ fa_status fa_backward(const fa_problem *problem) {
                       .context = &plan,
                       .tasks = plan.runs + sinks,
                       .scratch_bytes = kernels->backward_scratch(&plan),
+                      .unit = plan.gemm.unit,
                       .runner = problem->runner};
         status = fa_run(&job, plan.threads);
     }

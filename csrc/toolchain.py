@@ -38,6 +38,7 @@ _HINTS = ("-mstringop-strategy=libcall",)
 _INSTRUCTIONS = {
     "-mavx512vnni": "vpdpbusd %zmm0, %zmm1, %zmm2",
     "-mavx512bf16": "vdpbf16ps %zmm0, %zmm1, %zmm2",
+    "-mamx-bf16": "tdpbf16ps %tmm0, %tmm1, %tmm2",
     "-mavxvnni": "{vex} vpdpbusd %ymm0, %ymm1, %ymm2",
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -36,12 +37,14 @@ ENTRIES = {
     "int16": ("gemm/integer.c", "-DNUMBER_BITS=16"),
     "int8": ("gemm/integer.c", "-DNUMBER_BITS=8"),
     "dot": ("gemm/bf16_dot.c",),
+    "tiles": ("gemm/bf16_amx.c",),
 }
 
 _FLOATS = ("float32", "float64")
 _INTEGERS = ("int16", "int8")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl")
+_BF16 = (*_AVX512, "-mavx512vnni", "-mavx512bf16")
 GENERIC = Target("generic", (), _FLOATS)
 # Where int16 is missing, it multiplies no faster than float32.
 TARGETS: dict[str, dict[str, Target]] = {
@@ -50,13 +53,22 @@ TARGETS: dict[str, dict[str, Target]] = {
         "avx2_vnni": Target("avx2", (*_AVX2, "-mavxvnni"), _INTEGERS, ("avx2",)),
         "avx512": Target("avx512", _AVX512, (*_FLOATS, "int8")),
         "avx512_vnni": Target("avx512", (*_AVX512, "-mavx512vnni"), _INTEGERS, ("avx512",)),
-        "avx512_bf16": Target("avx512", (*_AVX512, "-mavx512bf16"), ("dot",), ("avx512",)),
+        "avx512_bf16": Target("avx512", _BF16, ("dot",), ("avx512", "avx512_vnni")),
+        "amx": Target(
+            "avx512", (*_BF16, "-mamx-tile", "-mamx-bf16"), ("tiles",), ("avx512", "avx512_vnni")
+        ),
     },
     "aarch64": {
         "neon": Target("neon", (), (*_FLOATS, "int8")),
         "neon_dot": Target("neon", ("-march=armv8.2-a+dotprod",), ("int8",), ("neon",)),
     },
 }
+
+# A test build runs the bfloat16 kernels' text on AVX2, with their instructions in plain C.
+if os.environ.get("FASTATTN_PLAIN_TILES"):
+    _PLAIN = (*_AVX2, '-DFA_TILES="../tests/native/plain_tiles.h"')
+    TARGETS["x86_64"]["plain_pairs"] = Target("avx2", _AVX2, ("dot",), ("avx2",))
+    TARGETS["x86_64"]["plain_tiles"] = Target("avx2", _PLAIN, ("tiles",), ("avx2", "plain_pairs"))
 
 
 def _units_of(name: str, target: Target) -> list[Unit]:

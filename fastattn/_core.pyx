@@ -27,7 +27,7 @@ from ._cython.cache_cell import Cell
 from ._cython.cache_saving import Page, assemble, last_append, load_page, pages_of
 from ._cython.elementwise import activate, layer_norm, merge
 from ._cython.gradients import SavedCall, backward
-from ._cython.options import Option, check_options, integer_bits, option_order
+from ._cython.options import Option, arithmetic, check_options, integer_bits, option_order
 from ._cython.paged import attention_paged
 from ._cython.runtime import (
     default_threads, limit_threads, select, selected, set_threads, share_small_work, targets,

@@ -53,7 +53,7 @@ def get_num_threads() -> int:
 
 
 def show_config() -> None:
-    """Print the version, the kernel set in use, what each precision uses, and the thread count.
+    """Print the version, kernel set, the arithmetic of each precision and bfloat16, and threads.
 
     Examples
     --------
@@ -62,17 +62,19 @@ def show_config() -> None:
     fastattn ..., NumPy ...
     kernels: ...
     precision: ...
+    bfloat16: ...
     threads: ...
     """
     print(f"fastattn {__version__}, NumPy {np.__version__}")
     print(f"kernels: {_core.selected()} (this CPU can run {', '.join(_core.targets())})")
     print(f"precision: {', '.join(map(_arithmetic, ('high', 'low')))}")
+    print(f"bfloat16: in {_core.arithmetic('bfloat16', 'highest')}")
     print(f"threads: {get_num_threads()}")
 
 
 def _arithmetic(precision: str) -> str:
-    bits = _core.integer_bits(precision)
-    return f'"{precision}" ' + (f"in {bits}-bit integers" if bits else "exact")
+    name = _core.arithmetic("float32", precision)
+    return f'"{precision}" ' + ("exact" if name == "float32" else f"in {name}")
 
 
 if _wanted := os.environ.get("FASTATTN_ISA"):

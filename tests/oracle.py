@@ -12,6 +12,10 @@ from fastattn import reference
 
 # How many times the first-order estimate an error may be. Sums of many terms need the margin.
 MARGIN = 2
+# The kernel sets that multiply bfloat16 as it is. They round the weights and the score gradients to
+# that type, and their exponential has this relative error.
+BFLOAT16_SETS = ("avx512-bf16", "amx", "neon-mm", "plain-pairs", "plain-tiles")
+ROUGH_EXP = 1.1e-4
 
 
 def eps(dtype):
@@ -67,7 +71,7 @@ class Dense:
         row_size = (self.weights * size).sum(axis=-1, keepdims=True) + self.sink_weight * sink_size
         self.weights_error = self.unit * self.weights * (2 + size + row_size)
         self.sink_error = self.unit * self.sink_weight * (2 + sink_size + row_size)
-        self.lse_error = self._as_given(self.unit * (2 + row_size + np.log(total)))[..., 0]
+        self._lse_error = self._as_given(self.unit * (2 + row_size + np.log(total)))[..., 0]
 
         self.kept = 1.0
         if dropout:
@@ -131,10 +135,14 @@ class Dense:
             x = x.reshape(*self.batch, x.shape[-3] // self.group, self.group, *x.shape[-2:]).sum(-3)
         return self._as_given(sum_to(x, self._heads_first(given).shape), given.ndim)
 
+    def _rounds(self, target):
+        return target in BFLOAT16_SETS and self.dtype == ml_dtypes.bfloat16
+
     def _product_rounding(self, target):
-        """Only the bfloat16 dot-product kernel takes the licence to round its weights."""
-        rounds = target.endswith("bf16") and self.dtype == ml_dtypes.bfloat16
-        return eps(self.dtype) / 2 if rounds else 0.0
+        return eps(self.dtype) / 2 + 2 * ROUGH_EXP if self._rounds(target) else 0.0
+
+    def lse_error(self, target):
+        return self._lse_error + ROUGH_EXP * self._rounds(target)
 
     def out_error(self, target):
         return self._as_given(self._out_error + self._product_rounding(target) * self._out_size)
@@ -153,19 +161,22 @@ class Dense:
 
         d_scores = w * (d_weights - delta)
         error = self.weights_error * (d_size + delta_size) + w * delta_error
-        d_dots, dots_error = d_scores * self.cap_slope * self.scale, error * abs(self.scale)
+        rounding, rough = self._product_rounding(target), ROUGH_EXP * self._rounds(target)
+        d_dots = d_scores * self.cap_slope * self.scale
+        dots_error = error * abs(self.scale) + rounding * np.abs(d_dots)
         pairs = {
             "q": (d_dots @ self.k, dots_error @ np.abs(self.k)),
             "k": (d_dots.swapaxes(-1, -2) @ self.q, dots_error.swapaxes(-1, -2) @ np.abs(self.q)),
             "v": (
                 (w * self.kept).swapaxes(-1, -2) @ d_out,
-                (self.weights_error * self.kept).swapaxes(-1, -2) @ np.abs(d_out),
+                ((self.weights_error + rounding * w) * self.kept).swapaxes(-1, -2) @ np.abs(d_out),
             ),
         }
         if "bias" in self.options:
-            pairs["bias"] = d_scores, error
+            pairs["bias"] = d_scores, error + rough * np.abs(d_scores)
         if "sinks" in self.options:
-            sink_error = self.sink_error * delta_size + self.sink_weight * delta_error
+            sink_error = self.sink_error * delta_size
+            sink_error += self.sink_weight * (delta_error + rough * np.abs(delta))
             pairs["sinks"] = -(self.sink_weight * delta).sum((-2, -1)), sink_error.sum((-2, -1))
         return {name: [self._like_input(name, x) for x in pair] for name, pair in pairs.items()}
 

@@ -6,7 +6,7 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
-from oracle import Dense, eps, floor, sums_type
+from oracle import BFLOAT16_SETS, Dense, eps, floor, sums_type
 
 import fastattn
 from fastattn import _core, reference
@@ -116,7 +116,7 @@ def check_forward(q, k, v, **options):
         out, lse = fastattn.attention(q, k, v, return_lse=True, **options)
         assert (out.dtype, lse.dtype) == (dense.dtype, sums_type(dense.dtype))
         assert_within(out, want, dense.out_error(target), f"result on {target}")
-        assert_within(lse, want_lse, dense.lse_error, f"lse on {target}")
+        assert_within(lse, want_lse, dense.lse_error(target), f"lse on {target}")
     return dense
 
 
@@ -126,7 +126,7 @@ def check(q, k, v, **options):
     d_out = normal(*dense.out.shape, dtype=dense.dtype, seed=6)
     wanted = None
     for target in each_target():
-        if wanted is None or target.endswith("bf16"):
+        if wanted is None or target in BFLOAT16_SETS:
             wanted = dense.gradients(d_out, target)
         out, pullback = fastattn.attention_vjp(q, k, v, **options)
         assert_within(out, dense.out, dense.out_error(target), f"vjp's result on {target}")

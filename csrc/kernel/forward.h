@@ -14,18 +14,24 @@ static size_t lay_out_forward(workspace *w, const fa_plan *plan, char *scratch) 
     int64_t decode_rows = fa_round_up(fa_min(plan->most_rows, MOST_TILE_ROWS), QUANTIZED_PASS_ROWS);
     lay_out_decode(&w->decode, p, decode_rows, &a);
     const fa_gemm *entry = plan->gemm.entry;
-    int64_t tile_size = fa_max(entry->tile_keys * PANEL_ROWS, (decode_rows + 1) * FA_DECODE_KEYS);
+    int tile_keys = (int)fa_max(entry->tile_keys, TILE_KEYS);
+    int64_t tile_size = fa_max(tile_keys * PANEL_ROWS, (decode_rows + 1) * FA_DECODE_KEYS);
     w->rows = TAKE(&a, fa_row, plan->most_rows);
     w->bands = TAKE(&a, fa_band, panels);
     w->started = TAKE(&a, bool, panels);
     w->scores = TAKE(&a, real, tile_size);
-    w->panels = take_operand(&a, entry, PANELS, panels * PANEL_ROWS, p->features,
-                             (size_t)((decode_rows + 1) * padded(p->features)));
+    // The float entry and the decode kernel use the operands' memory too.
+    w->panels =
+        take_operand(&a, entry, PANELS, panels * PANEL_ROWS, p->features,
+                     float_operand_size(PANELS, (int)fa_max(panels * PANEL_ROWS, decode_rows + 1),
+                                        (int)p->features));
     w->states[0] = take(&a, state_bytes(p, plan->most_rows));
-    w->packed_values = take_operand(&a, entry, SUMMED_TOKENS, entry->tile_keys, p->value_features,
-                                    packed_size(FA_DECODE_KEYS, p->value_features));
-    w->packed_keys = take_operand(&a, entry, SCORED_TOKENS, entry->tile_keys, p->features,
-                                  packed_size(FA_DECODE_KEYS, p->features));
+    size_t values_size = (size_t)fa_max((int64_t)blocks_size(tile_keys, p->value_features),
+                                        (int64_t)packed_size(FA_DECODE_KEYS, p->value_features));
+    w->packed_values =
+        take_operand(&a, entry, SUMMED_TOKENS, tile_keys, p->value_features, values_size);
+    w->packed_keys = take_operand(&a, entry, SCORED_TOKENS, tile_keys, p->features,
+                                  packed_size((int)fa_max(tile_keys, FA_DECODE_KEYS), p->features));
     w->queries = w->panels.memory;
     w->values = w->packed_values.memory;
     w->keys = w->packed_keys.memory;
@@ -178,14 +184,12 @@ static void forward(fa_worker *worker) {
     int64_t last_early = plan->tasks - LATE_TASKS * plan->most_kv_heads * (plan->threads - 1);
     claimed_task slots[2];
     w.now = claim(slots, worker);
-    start_worker(&w.gemm);
     while (w.now) {
         claimed_task *other = w.now == slots ? slots + 1 : slots;
         w.next = w.now->number < last_early ? claim(other, worker) : NULL;
         run_item(&w);
         w.now = w.next ? w.next : claim(other, worker);
     }
-    end_worker(&w.gemm);
 }
 
 #endif

@@ -23,7 +23,8 @@ static bool may_fold(const fa_problem *p, const fa_kernels *kernels) {
     if (p->slopes.data || p->dropout || p->structure) return false;
     // A mask that differs between heads would give the rows beside a row other bands.
     if (p->masks[0].data && p->masks[0].head) return false;
-    return fa_uses_decode(kernels, fa_group_size(p), p->kv_lengths.data ? 0 : p->keys);
+    const fa_gemm *entry = fa_choose_gemm(p, kernels, FA_HIGHEST).entry;
+    return fa_uses_decode(kernels, entry, fa_group_size(p), p->kv_lengths.data ? 0 : p->keys);
 }
 
 bool fa_fold_beams(fa_problem *folded, const fa_problem *p, const fa_kernels *kernels) {

@@ -6,7 +6,8 @@
 #include "tuning/decode.h"
 #include "tuning/gemm.h"
 
-bool fa_uses_decode(const fa_kernels *kernels, int64_t rows, int64_t keys) {
+bool fa_uses_decode(const fa_kernels *kernels, const fa_gemm *entry, int64_t rows, int64_t keys) {
+    if (entry != kernels->gemm && rows >= FEWEST_BFLOAT16_ROWS) return false;
     return rows <= (keys >= LONG_CACHE ? 2 * kernels->decode_rows : kernels->decode_rows);
 }
 
@@ -19,7 +20,7 @@ static bool uses_decode(const fa_plan *plan, int64_t rows, int64_t keys) {
     const fa_problem *p = plan->problem;
     if (plan->pass == FA_PASS_STATS) return false;
     if (p->additive.data || p->weights.data) return true;
-    return fa_uses_decode(plan->kernels, deciding_rows(p, rows), keys);
+    return fa_uses_decode(plan->kernels, plan->gemm.entry, deciding_rows(p, rows), keys);
 }
 
 static int64_t shortest_split(const fa_plan *plan, bool decode) {

@@ -31,7 +31,7 @@ void fa_keys_in_reach(const fa_subject *subject, int64_t step, int64_t *first, i
 bool fa_add_item(fa_plan *plan, const fa_work_item *item);
 
 // forward.c
-bool fa_uses_decode(const fa_kernels *kernels, int64_t rows, int64_t keys);
+bool fa_uses_decode(const fa_kernels *kernels, const fa_gemm *entry, int64_t rows, int64_t keys);
 bool fa_lengths_change_bits(const fa_plan *plan);
 bool fa_cut_forward(fa_plan *plan, const fa_subject *subject);
 

@@ -1,6 +1,8 @@
 #include "runtime/cpu.h"
 
-#include <stdbool.h>
+#include <stdatomic.h>
+
+#include "runtime/os.h"
 
 static inline bool has_all(unsigned long bits, unsigned long wanted) {
     return (bits & wanted) == wanted;
@@ -11,8 +13,10 @@ static inline bool has_all(unsigned long bits, unsigned long wanted) {
 
 // Bits that older compilers' cpuid.h lacks: in ECX of leaf 7.0, and in EAX of leaf 7.1.
 enum { AVX512_VNNI = 1 << 11, AVX_VNNI = 1 << 4, AVX512_BF16 = 1 << 5 };
+// Likewise in EDX of leaf 7.0.
+enum { AMX_BF16 = 1 << 22, AMX_TILE = 1 << 24 };
 // The register sets that the operating system must save.
-enum { AVX_STATE = 0x06, AVX512_STATE = 0xe6 };
+enum { AVX_STATE = 0x06, AVX512_STATE = 0xe6, TILE_STATE = 3 << 17 };
 
 typedef struct {
     unsigned a, b, c, d;
@@ -30,14 +34,24 @@ static unsigned saved_state(void) {
     return low;
 }
 
-// AMD's cores before Zen 3, and Hygon's, start one integer multiplication a cycle and two FMAs.
+// AMD's cores before Zen 3, and Hygon's, start one integer multiplication a cycle and two FMAs. On
+// Intel's, the bfloat16 dot product has half the rate of the FMA.
 static unsigned identity(void) {
     enum { HYGON = 0x6f677948, ZEN_3_FAMILY = 0x19 };
     unsigned vendor = cpuid(0, 0).b;
     unsigned version = cpuid(1, 0).a;
     unsigned family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
     bool amd = vendor == signature_AMD_ebx || vendor == HYGON;
-    return amd && family < ZEN_3_FAMILY ? 0 : FA_FAST_INT16;
+    if (!amd) return FA_FAST_INT16;
+    return family < ZEN_3_FAMILY ? 0 : FA_FAST_INT16 | FA_FAST_PAIRS;
+}
+
+// Some hypervisors advertise AMX without the palette that describes its tiles.
+static bool has_tile_palette(void) {
+    enum { TILE_LEAF = 0x1d, TILES = 8, ROW_BYTES = 64, ROWS = 16 };
+    registers palette = cpuid(TILE_LEAF, 1);
+    return cpuid(TILE_LEAF, 0).a >= 1 && palette.b >> 16 >= TILES &&
+           (palette.b & 0xffff) >= ROW_BYTES && (palette.c & 0xffff) >= ROWS;
 }
 
 unsigned fa_cpu_features(void) {
@@ -55,6 +69,9 @@ unsigned fa_cpu_features(void) {
     found |= FA_AVX512;
     if (extended.c & AVX512_VNNI) found |= FA_AVX512_VNNI;
     if (newer & AVX512_BF16) found |= FA_AVX512_BF16;
+    if (has_all(extended.d, AMX_TILE | AMX_BF16) && has_all(state, TILE_STATE) &&
+        has_tile_palette())
+        found |= FA_AMX;
 #ifdef FA_VNNI_PREFIX  // see simd/avx2.h
     if (found & FA_AVX512_VNNI) found |= FA_AVX_VNNI;
 #endif
@@ -75,3 +92,17 @@ unsigned fa_cpu_features(void) { return FA_NEON_DOT; }  // as every Mac with an 
 #else
 unsigned fa_cpu_features(void) { return 0; }
 #endif
+
+enum { UNASKED, GRANTED, REFUSED };
+static atomic_int tiles;
+
+// The first answer stands, so that both passes of training use the same products.
+bool fa_request_tiles(void) {
+    if (tiles == UNASKED) {
+        int unasked = UNASKED;
+        atomic_compare_exchange_strong(&tiles, &unasked, fa_os_request_tiles() ? GRANTED : REFUSED);
+    }
+    return tiles == GRANTED;
+}
+
+bool fa_tiles_were_refused(void) { return tiles == REFUSED; }

@@ -10,16 +10,17 @@
 
 typedef struct {
     const char *name;
-    unsigned needs;   // the features without which it cannot run
-    bool on_request;  // it is never the default
+    unsigned needs;    // the features without which it cannot run
+    unsigned prefers;  // those without which it is never the default
     const fa_kernels *float32, *float64;
     const fa_gemm *bfloat16;  // for calls whose q, k and v all have that type
     const fa_quantized_gemm *int8, *int16;
+    bool int8_outruns_bfloat16;  // on long sequences
 } kernel_set;
 
 extern const fa_kernels fa_generic_float32, fa_generic_float64, fa_avx2_float32, fa_avx2_float64,
     fa_avx512_float32, fa_avx512_float64, fa_neon_float32, fa_neon_float64;
-extern const fa_gemm fa_avx512_bf16_dot;
+extern const fa_gemm fa_avx512_bf16_dot, fa_amx_tiles, fa_plain_pairs_dot, fa_plain_tiles_tiles;
 extern const fa_quantized_gemm fa_avx2_int8, fa_avx2_int16, fa_avx2_vnni_int8, fa_avx2_vnni_int16,
     fa_avx512_int8, fa_avx512_vnni_int8, fa_avx512_vnni_int16, fa_neon_int8, fa_neon_dot_int8;
 
@@ -42,8 +43,18 @@ static const kernel_set SETS[] = {
     {"avx512-vnni", FA_AVX512_VNNI, KERNELS_OF(avx512), INTEGERS_OF(avx512_vnni)},
 #endif
 #ifdef FA_HAS_AVX512_BF16
-    {"avx512-bf16", FA_AVX512_BF16, .on_request = true, KERNELS_OF(avx512), .int8 = &fa_avx512_int8,
-     .bfloat16 = &fa_avx512_bf16_dot},
+    {"avx512-bf16", FA_AVX512_VNNI | FA_AVX512_BF16, .prefers = FA_FAST_PAIRS, KERNELS_OF(avx512),
+     INTEGERS_OF(avx512_vnni), .bfloat16 = &fa_avx512_bf16_dot, .int8_outruns_bfloat16 = true},
+#endif
+#ifdef FA_HAS_AMX
+    {"amx", FA_AVX512_VNNI | FA_AVX512_BF16 | FA_AMX, KERNELS_OF(avx512), INTEGERS_OF(avx512_vnni),
+     .bfloat16 = &fa_amx_tiles},
+#endif
+#ifdef FA_HAS_PLAIN_TILES  // in a test build: the text of the last two, on AVX2
+    {"plain-pairs", FA_AVX2, .prefers = FA_NEVER, KERNELS_OF(avx2), INTEGERS_OF(avx2),
+     .bfloat16 = &fa_plain_pairs_dot, .int8_outruns_bfloat16 = true},
+    {"plain-tiles", FA_AVX2, .prefers = FA_NEVER, KERNELS_OF(avx2), INTEGERS_OF(avx2),
+     .bfloat16 = &fa_plain_tiles_tiles},
 #endif
 #ifdef FA_HAS_NEON
     {"neon", 0, KERNELS_OF(neon), .int8 = &fa_neon_int8},
@@ -67,7 +78,7 @@ void fa_init(void) {
         kernel_set *found = &usable[usable_count++];
         *found = *row;
         if (!(features & FA_FAST_INT16)) found->int16 = NULL;
-        if (!found->on_request) selected = found;
+        if (!(found->prefers & ~features)) selected = found;
     }
     fa_pool_init();
 }
@@ -101,19 +112,50 @@ static bool suits_integers(int64_t features) {
     return features >= FEWEST_INTEGER_FEATURES && features <= MOST_INTEGER_FEATURES;
 }
 
+// Whether only the decode kernel will run, which uses no entry.
+static bool only_decodes(const fa_problem *p, const fa_kernels *kernels) {
+    if (p->stats.data && !p->only_to_merge) return false;
+    return p->additive.data || p->weights.data || p->folded ||
+           p->queries * p->heads <= kernels->decode_rows * p->kv_heads;
+}
+
+// bfloat16 products take the scale after their sums, which an extreme one leaves out of range.
+static bool suits_bfloat16(const fa_problem *p) {
+    double scale = p->scale < 0 ? -p->scale : p->scale;
+    return p->q.type == FA_BFLOAT16 && p->k.type == FA_BFLOAT16 && p->v.type == FA_BFLOAT16 &&
+           scale > 1 / MOST_BFLOAT16_SCALE && scale < MOST_BFLOAT16_SCALE;
+}
+
+static bool is_granted(const kernel_set *set) {
+    return !(set->needs & FA_AMX) || fa_request_tiles();
+}
+
 fa_gemm_choice fa_choose_gemm(const fa_problem *p, const fa_kernels *kernels,
                               fa_precision precision) {
     const kernel_set *set = selected;
-    fa_gemm_choice exact = {.entry = kernels->gemm};
-    // The kernels are float64's, or another thread has just selected another set.
-    if (kernels != set->float32) return exact;
+    fa_gemm_choice choice = {.entry = kernels->gemm};
+    // The kernels may be float64's, or another thread may just have selected another set.
+    if (kernels != set->float32 || only_decodes(p, kernels)) return choice;
 
     int bits = integer_bits(set, precision);
-    if (suits_integers(p->features) && suits_integers(p->value_features)) {
-        if (bits == 8) return (fa_gemm_choice){exact.entry, {set->int8, set->int16}};
-        if (bits == 16) return (fa_gemm_choice){exact.entry, {set->int16}};
+    if (set->bfloat16 && suits_bfloat16(p) && is_granted(set)) {
+        choice.entry = set->bfloat16;
+        choice.unit = set->bfloat16->unit;
+        if (bits != 8 || !set->int8_outruns_bfloat16) return choice;
     }
-    bool all_bfloat16 =
-        p->q.type == FA_BFLOAT16 && p->k.type == FA_BFLOAT16 && p->v.type == FA_BFLOAT16;
-    return all_bfloat16 && set->bfloat16 ? (fa_gemm_choice){.entry = set->bfloat16} : exact;
+    if (!bits || !suits_integers(p->features) || !suits_integers(p->value_features)) return choice;
+    choice.integers[0] = bits == 8 ? set->int8 : set->int16;
+    choice.integers[1] = bits == 8 ? set->int16 : NULL;
+    return choice;
+}
+
+const char *fa_arithmetic_name(fa_type type, fa_precision precision) {
+    const kernel_set *set = selected;
+    if (type == FA_FLOAT64) return set->float64->gemm->name;
+    int bits = integer_bits(set, precision);
+    bool refused = set->needs & FA_AMX && fa_tiles_were_refused();
+    bool integers_win = bits == 8 && set->int8_outruns_bfloat16;
+    if (type == FA_BFLOAT16 && set->bfloat16 && !refused && !integers_win)
+        return set->bfloat16->name;
+    return bits == 8 ? "8-bit integers" : bits == 16 ? "16-bit integers" : set->float32->gemm->name;
 }

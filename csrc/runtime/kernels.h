@@ -20,6 +20,7 @@ typedef struct {
     int tile_keys, backward_keys;
     int operand_bytes;  // of one packed number
     const struct gemm_calls *calls;
+    const fa_matrix_unit *unit;  // NULL if it needs no set-up
 } fa_gemm;
 
 // Integer products, which stand in for the float ones on some blocks: kernel/gemm/quantized.h.

@@ -68,6 +68,9 @@ bool fa_os_start_team(void (*body)(void *), void *argument, int size);
 // Waits for the team.
 void fa_os_end_team(void);
 
+// Asks for the registers of AMX, on a CPU that has them. Other systems need no asking.
+bool fa_os_request_tiles(void);
+
 // Zeroed memory, in huge pages where the system grants them. NULL if there is none: use malloc.
 void *fa_os_map_huge(size_t bytes);
 
@@ -91,6 +94,8 @@ static inline bool fa_os_start_team(void (*body)(void *), void *argument, int si
 }
 
 static inline void fa_os_end_team(void) {}
+
+static inline bool fa_os_request_tiles(void) { return true; }
 
 static inline void *fa_os_map_huge(size_t bytes) {
     (void)bytes;

@@ -14,6 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "fastattn.h"
@@ -219,6 +220,16 @@ bool fa_os_start_team(void (*body)(void *), void *argument, int size) {
 void fa_os_end_team(void) { openmp.end(); }
 
 // ---- Memory ----
+
+// Linux refuses while any thread has a signal stack that is too small for the tiles.
+bool fa_os_request_tiles(void) {
+#ifdef __x86_64__
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+#else
+    return false;
+#endif
+}
 
 void *fa_os_map_huge(size_t bytes) {
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

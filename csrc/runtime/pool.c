@@ -78,17 +78,28 @@ static void cancel(fa_job *job, fa_status reason) {
     atomic_compare_exchange_strong(&job->status, &running, (int)reason);
 }
 
+// Tasks run between these two, and the caller's code outside them.
+static void enter_job(fa_worker *worker) {
+    worker->float_state = enter_float_state();
+    if (worker->job->unit) worker->job->unit->enter(worker->unit_state);
+}
+
+static void leave_job(fa_worker *worker) {
+    if (worker->job->unit) worker->job->unit->leave(worker->unit_state);
+    restore_float_state(worker->float_state);
+}
+
 static void poll_interrupt(fa_worker *worker) {
     fa_job *job = worker->job;
     int64_t time = fa_os_now();
     if (!worker->next_poll) worker->next_poll = time + FA_POLL_PERIOD;
     if (time < worker->next_poll) return;
-    restore_float_state(worker->float_state);  // the callback runs the caller's code
+    leave_job(worker);  // the callback runs the caller's code
     if (job->runner.interrupted()) {
         atomic_store(&job->status, FA_INTERRUPTED);
         worker->polls = false;
     }
-    worker->float_state = enter_float_state();
+    enter_job(worker);
     worker->next_poll = fa_os_now() + FA_POLL_PERIOD;
     if (lost_helpers(job)) cancel(job, FA_FORKED);
 }
@@ -149,10 +160,11 @@ static void open_seats(crew *c, fa_job *job, int seats) {
 
 // Seat 0 is the caller's.
 static fa_worker sit(fa_job *job, int64_t seat) {
-    return (fa_worker){.job = job,
-                       .scratch = job->scratch + (size_t)seat * job->scratch_bytes,
-                       .polls = seat == 0 && job->runner.interrupted,
-                       .float_state = enter_float_state()};
+    fa_worker worker = {.job = job,
+                        .scratch = job->scratch + (size_t)seat * job->scratch_bytes,
+                        .polls = seat == 0 && job->runner.interrupted};
+    enter_job(&worker);
+    return worker;
 }
 
 // A helper's part, if a seat is still open.
@@ -164,7 +176,7 @@ static void help(void *argument) {
     } while (!atomic_compare_exchange_weak(&c->open_seats, &seat, seat - 1));
     fa_worker worker = sit(c->job, seat);
     c->job->work(&worker);
-    restore_float_state(worker.float_state);
+    leave_job(&worker);
     atomic_fetch_add(&c->finished, 1);
     ring_for(&c->finished);
 }
@@ -188,7 +200,7 @@ static bool lead(crew *c, fa_job *job, int seats) {
     job->work(&caller);
     if (seats && !lost_helpers(job))
         wait_for_helpers(c, &caller, seats - atomic_exchange(&c->open_seats, 0));
-    restore_float_state(caller.float_state);
+    leave_job(&caller);
     if (!lost_helpers(job)) return true;
     cancel(job, FA_FORKED);
     return false;

@@ -8,12 +8,21 @@
 
 typedef struct fa_worker fa_worker;
 
+// A matrix unit whose registers each thread must set up. Other code on that thread, such as
+// PyTorch's, expects its own set-up to last, so `enter` saves that in `saved` and `leave` restores
+// it.
+enum { FA_UNIT_STATE_BYTES = 64 };
+typedef struct {
+    void (*enter)(void *saved), (*leave)(const void *saved);
+} fa_matrix_unit;
+
 typedef struct {
     void (*work)(fa_worker *);  // claims tasks until none is left
     const void *context;
     int64_t tasks;
     size_t scratch_bytes;  // for each thread
     fa_runner runner;
+    const fa_matrix_unit *unit;  // NULL, or the tasks use it
 
     // fa_run sets the rest.
     char *scratch;
@@ -27,6 +36,7 @@ struct fa_worker {
     fa_job *job;
     char *scratch;  // 64-byte aligned, uninitialised
     uint64_t float_state;
+    char unit_state[FA_UNIT_STATE_BYTES];
     bool polls;
     unsigned checks;
     int64_t next_poll;

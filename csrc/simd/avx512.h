@@ -5,6 +5,7 @@
 #define TESTS_LANES
 #define STEERS_INT8
 #define HAS_PARTIAL_LOADS
+#define HAS_POWERS
 #ifdef __AVX512BF16__
 #define HAS_PAIRS
 #endif
@@ -67,6 +68,11 @@ INLINE floats widen_float16(const void *from) { return _mm512_cvtph_ps(_mm256_lo
 INLINE void narrow_float16(void *to, floats x) {
     _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
+
+INLINE vec fraction_of(vec x) {
+    return (vec)_mm512_reduce_ps((__m512)x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+}
+INLINE vec times_power_of_two(vec y, vec x) { return (vec)_mm512_scalef_ps((__m512)y, (__m512)x); }
 
 INLINE words load_halves(const void *from, int count) {
     return (words)_mm512_maskz_loadu_epi16((__mmask32)((UINT64_C(1) << count) - 1), from);

@@ -64,6 +64,11 @@ def slope(f: Decimal) -> Decimal:
     return ((f * LN2).exp() - 1) / f
 
 
+def sag(f: Decimal) -> Decimal:
+    """Return P, where 2^f = 1 + f - f (1 - f) P(f), which is exact at both ends of 0..1."""
+    return (1 + f - (f * LN2).exp()) / (f * (1 - f))
+
+
 def tail(t: Decimal) -> Decimal:
     """Return Phi(-x) exp(x^2 / 2) / t, where t = 1 / (1 + x / 4)."""
     x = 4 * (1 / float(t) - 1)
@@ -77,3 +82,5 @@ if __name__ == "__main__":
     fit("normal tail", tail, lambda t: 1 / tail(t), (1 / (1 + 14 / 4), 1), 9)
     for count in (3, 5):
         recentre(fit("bend", bend, lambda x: 1 / bend(x), (0, 0.5), count))
+    a, b = fit("rough exp", sag, lambda f: f * (1 - f) / (f * LN2).exp(), (0, 1), 2)
+    print(f"  as powers of f: 1, {1 - a:.9g}, {a - b:.9g}, {b:.9g}")

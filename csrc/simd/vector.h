@@ -137,6 +137,22 @@ INLINE words round_in_order(vec first, vec second) {
 }
 #endif
 
+// For float32. The first is x - floor(x), up to and with 1, and the second y * 2^floor(x), which is
+// 0 far below. A set may define both itself.
+INLINE vec fraction_of(vec x);
+INLINE vec times_power_of_two(vec y, vec x);
+#ifndef HAS_POWERS
+// Adding this rounds to an integer, and leaves that as a biased exponent in the low bits.
+#define EXPONENT_SHIFT splat(0x1.8p23f + 127)
+INLINE vec shifted_floor(vec x) {
+    return maximum(splat(-126.75f), x) - splat(0.5f) + EXPONENT_SHIFT;
+}
+INLINE vec fraction_of(vec x) {
+    return maximum(splat(-126.75f), x) - (shifted_floor(x) - EXPONENT_SHIFT);
+}
+INLINE vec times_power_of_two(vec y, vec x) { return y * (vec)((words)shifted_floor(x) << 23); }
+#endif
+
 // A target that is short of registers may define these two to steer the compiler.
 #ifndef STEERS_COMPILER
 // fmadd, for a sum that is to stay in its register.

@@ -1,4 +1,4 @@
-// Where integer products are used, and what they may cost in accuracy.
+// Where integer and bfloat16 products are used, and what they may cost in accuracy.
 #ifndef FASTATTN_TUNING_GEMM_H
 #define FASTATTN_TUNING_GEMM_H
 
@@ -25,6 +25,23 @@ enum {
     // More sinks than this in a block cost as much as multiplying all its values exactly.
     MOST_SINKS = 16,
 };
+
+enum {
+    // From this many rows of a KV head on, decoding is bound by arithmetic, so a bfloat16 call
+    // takes the prefill kernel.
+    FEWEST_BFLOAT16_ROWS = 16,
+    // 8-bit integers outrun bfloat16 products only on a sequence with this many rows and keys, and
+    // with twice as many if it is causal: its diagonal is then computed in float32.
+    INT8_OVER_BFLOAT16 = 512,
+    // Each tile of keys loads, decays and stores its rows' sums once, which on AMX should cost
+    // about as much as the products of 64 keys. The backward pass has two tiles of scores to keep
+    // in cache.
+    AMX_TILE_KEYS = 128,
+    AMX_BACKWARD_KEYS = 64,
+};
+
+// Beyond this scale, or its inverse, a bfloat16 call multiplies in float32.
+#define MOST_BFLOAT16_SCALE 1e6
 
 // The most that rounding may be expected to move a row's scores on a block, as a root mean square.
 // The logarithm of the row's sum moves by that much at most, and its result by about three

@@ -185,3 +185,4 @@ cdef extern from "plan/sequence.h" nogil:
 
 cdef extern from "runtime/kernel_sets.h":
     int fa_integer_bits(fa_precision)
+    const char *fa_arithmetic_name(fa_type, fa_precision)

@@ -5,7 +5,10 @@ from cpython.ref cimport PyObject
 from libc.math cimport isfinite
 from libc.string cimport memset
 
-from .c_api cimport FA_HIGH, FA_HIGHEST, FA_LOW, fa_default_scale, fa_integer_bits, fa_precision, fa_problem
+from .c_api cimport (
+    FA_BFLOAT16, FA_FLOAT16, FA_FLOAT32, FA_FLOAT64, FA_HIGH, FA_HIGHEST, FA_LOW, fa_arithmetic_name,
+    fa_default_scale, fa_integer_bits, fa_precision, fa_problem, fa_type,
+)
 from .python_api cimport PyTuple_GetItem
 from .runtime cimport thread_count, whole_number
 
@@ -150,6 +153,12 @@ def check_options(dict given not None):
         tokens_first(options.get(LAYOUT))
     if options.get(THREADS) is not None:
         thread_count("threads", options.get(THREADS))
+
+
+def arithmetic(dtype, precision):
+    """Name the products of a long call on the selected kernel set."""
+    types = {"float32": FA_FLOAT32, "float64": FA_FLOAT64, "float16": FA_FLOAT16, "bfloat16": FA_BFLOAT16}
+    return fa_arithmetic_name(<fa_type>types[dtype], <fa_precision>precision_named(precision)).decode()
 
 
 def integer_bits(precision):

@@ -19,7 +19,6 @@ from support import (
 )
 
 import fastattn
-from fastattn import _core
 
 ALL = ("q", "k", "v", "bias", "sinks")
 
@@ -63,8 +62,6 @@ def test_the_result_is_that_of_attention(path, dtype, target):
     q, k, v = inputs(path, dtype, D=4)
     options = options_for(OPTIONS, q, k)
     out, _ = fastattn.attention_vjp(q, k, v, **options)
-    if target == "avx512-bf16" and "many" in path:
-        _core.select("avx512")  # only a plain call multiplies in bfloat16 pairs
     assert_same(out, fastattn.attention(q, k, v, **options))
 
 

@@ -33,7 +33,7 @@ def test_shards_merge_to_the_whole(cuts, layout, dtype, target):
     stored = eps(dtype) / 2 * np.abs(np.array(outs, F64)).max(axis=0)
     assert (out.dtype, lse.dtype) == (dtype, sums_type(dtype))
     assert_within(out, dense.out, dense.out_error(target) + stored)
-    assert_within(lse, want_lse, dense.lse_error)
+    assert_within(lse, want_lse, dense.lse_error(target))
 
 
 def test_worked_example():

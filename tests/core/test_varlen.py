@@ -57,7 +57,7 @@ def check_packed(q, k, v, q_lengths, k_lengths, per_sequence=None, **options):
         want, want_lse = reference.attention(q[rows], k[keys], v[keys], return_lse=True, **own)
         for target, (out, lse) in got.items():
             assert_within(out[rows], want, dense.out_error(target), f"sequence {b} on {target}")
-            assert_within(lse[rows], want_lse, dense.lse_error, f"lse {b} on {target}")
+            assert_within(lse[rows], want_lse, dense.lse_error(target), f"lse {b} on {target}")
 
 
 @every_pair(CHOICES)

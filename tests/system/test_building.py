@@ -46,15 +46,18 @@ def test_a_universal_build_gives_each_architecture_its_own_units(tmp_path):
     for number, machine in enumerate(("aarch64", "x86_64")):
         wanted = {f"{unit.name}.{number}" for unit in tools.UNITS["units"](machine)}
         assert {name for name in built if name.endswith(f".{number}")} == wanted
-    assert "-DFA_HAS_NEON" in built["cpu.0"] and "-DFA_HAS_AVX2" in built["cpu.1"]
+    assert (
+        "-DFA_HAS_NEON" in built["runtime_kernel_sets.0"]
+        and "-DFA_HAS_AVX2" in built["runtime_kernel_sets.1"]
+    )
 
 
 def test_targets_that_the_compiler_lacks_are_left_out(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("LACKS", "-mavx512bf16 -mavxvnni")
     built = build_with("", tmp_path)
     assert "avx512_vnni_int8.0" in built
-    assert not [name for name in built if name.startswith(("avx512_bf16", "avx2_vnni"))]
-    assert "-DFA_HAS_AVX512_BF16" not in built["cpu.0"]
+    assert not [name for name in built if name.startswith(("avx512_bf16", "avx2_vnni", "amx"))]
+    assert "-DFA_HAS_AVX512_BF16" not in built["runtime_kernel_sets.0"]
     assert "avx512_bf16" in capsys.readouterr().out
 
 
@@ -68,7 +71,7 @@ def test_inexact_flags_are_dropped(tmp_path):
 
 @pytest.mark.parametrize("flag", ["-ffast-math", "-ffinite-math-only"])
 def test_one_that_gets_through_is_refused(flag):
-    command = ["cc", flag, "-E", CORE / "float_state.h"]
+    command = ["cc", flag, "-E", CORE / "runtime/float_state.h"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode and "IEEE" in done.stderr
 

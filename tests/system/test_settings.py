@@ -3,6 +3,7 @@
 import ctypes
 import graphlib
 import os
+import platform
 import re
 import shutil
 import sys
@@ -217,7 +218,14 @@ def test_the_isa_variable_picks_the_kernels(target):
 
 
 def test_the_best_kernels_are_the_default():
-    best = [name for name in _core.targets() if name != "avx512-bf16"][-1]
+    """Intel's bfloat16 dot product is slower than its FMA, and test sets are no default."""
+    names = [name for name in _core.targets() if not name.startswith("plain")]
+    if names[-1] == "avx512-bf16":
+        about = (
+            Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else platform.processor()
+        )
+        names = names if "AuthenticAMD" in about else names[:-1]
+    best = names[-1]
     assert run("import fastattn; print(fastattn._core.selected())") == best
 
 

@@ -190,7 +190,6 @@ static void backward(fa_worker *worker) {
         with_copy = *plan->problem;
         g.problem = &with_copy;
     }
-    start_worker(&g.gemm);
     for (int64_t claimed; (claimed = fa_claim(worker)) >= 0;) {
         int64_t run = claimed - (worker->job->tasks - plan->runs);
         if (run < 0) {
@@ -204,7 +203,6 @@ static void backward(fa_worker *worker) {
              number++)
             backward_task(&g, number);
     }
-    end_worker(&g.gemm);
 }
 
 #endif

@@ -77,6 +77,8 @@ static void load_row_sums(gradient_space *g) {
     const char *stats = fa_by_query(&p->stats, s);
     matrix d_out = queries_of(&p->d_out, s, p->value_features);
     matrix out = queries_of(&p->out, s, p->value_features);
+    // The products must see the same d_out, or their large common part would not cancel.
+    bool rounds = !FA_DOUBLE && g->gemm.entry->operand_bytes == 2 && d_out.type != FA_BFLOAT16;
     for (int r = 0; r < g->row_count; r++) {
         const fa_row *row = &g->rows[r];
         const char *results = row_as_real(g->out_row, &out, fa_row_offset(&p->out, row));
@@ -85,8 +87,9 @@ static void load_row_sums(gradient_space *g) {
         for (size_t at = 0; at < (size_t)out.columns * sizeof(real); at += sizeof(vec)) {
             // The result of a row that sees no key is 0, and then its d_out may hold anything.
             vec result = load(results + at);
-            products =
-                fmadd(WHERE(result == splat(0), result, load(slopes + at)), result, products);
+            vec slope = load(slopes + at);
+            if (rounds) slope = (vec)(round_to_bfloat16((floats)slope) << 16);
+            products = fmadd(WHERE(result == splat(0), result, slope), result, products);
         }
         g->delta[r] = sum_lanes(products)[0];
         if (p->d_lse.data)

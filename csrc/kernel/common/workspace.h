@@ -30,6 +30,7 @@ typedef struct {
     // The prefill kernel's operands, in the memory of `queries`, `keys` and `values`.
     operand panels, packed_keys, packed_values;
     int64_t packed_first;  // the first key in packed_keys and packed_values
+    real deferred_scale;   // 1, or the factor of `panels`, which the entry's softmax then applies
     quantized_space integers;
     bool nan_safe;     // keep values that are not finite out of the product
     bool looks_ahead;  // the problem is too large to be in cache already

@@ -1,10 +1,11 @@
 // bfloat16 products by a vector instruction that multiplies pairs, such as vdpbf16ps.
 #define KR 2
+#define NR SCORE_VECTORS
 
 #include "kernel/gemm/bf16.h"
 #include "kernel/gemm/microkernel.h"
 
-static void multiply_pairs(gemm_context *c, const pair_product *p) {
+static void multiply_pairs(prefetch_queue *prefetch, const pair_product *p) {
     gemm_args args = {.a = p->a,
                       .a_row = p->a_row,
                       .a_step = 1,
@@ -19,10 +20,8 @@ static void multiply_pairs(gemm_context *c, const pair_product *p) {
                       .vectors = p->vectors,
                       .depth = p->depth,
                       .add = p->add};
-    multiply((block_shape){SCORE_ROWS, SCORE_VECTORS, BFLOAT16_PAIRS}, args, c->prefetch);
+    multiply((block_shape){SCORE_ROWS, SCORE_VECTORS, BFLOAT16_PAIRS}, args, prefetch);
 }
-
-static const gemm_calls CALLS = {BF16_CALLS};
 
 const fa_gemm ENTRY = {
     .name = "bfloat16 dot products",
@@ -32,5 +31,5 @@ const fa_gemm ENTRY = {
     .tile_keys = TILE_KEYS,
     .backward_keys = BACKWARD_KEYS,
     .operand_bytes = 2,
-    .calls = &CALLS,
+    .calls = &BF16_CALLS,
 };

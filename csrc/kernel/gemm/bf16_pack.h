@@ -15,6 +15,7 @@
 
 #ifndef KR  // for a header that is read alone
 #define KR 2
+#define NR 1
 #endif
 
 enum {
@@ -202,9 +203,11 @@ static void pack_bf16_summed(gemm_context *c, operand *to, const kv_view *from, 
         source_rows source;
         find_source_tokens(c, &source, from, which, first + token,
                            (int)fa_min(PAIRED, count - token));
-        for (int feature = 0; feature < to->features; feature += PAIRED)
+        for (int feature = 0; feature < to->features; feature += PAIRED) {
+            prefetch_step(c->prefetch);  // with few rows, packing is most of the work
             pack_summed_block(to->memory + feature * stride + token / 2, stride, &source, feature,
                               how.keep_finite, &found);
+        }
     }
     to->had_non_finite = any_lane((bits)found);
 }

@@ -16,6 +16,7 @@
 #include "kernel/common/prefetch.h"
 #include "kernel/common/tile.h"
 #include "kernel/kv/view.h"
+#include "kernel/softmax/state.h"
 #include "runtime/kernels.h"
 
 typedef enum {
@@ -54,7 +55,8 @@ typedef struct {
 
 // What a worker holds for its entry.
 typedef struct {
-    const struct gemm_calls *calls;
+    const fa_gemm *entry;
+    const struct gemm_calls *calls;  // the entry's
     real *scratch;
     prefetch_queue *prefetch;  // each micro-kernel should take a step of it
 } gemm_context;
@@ -63,9 +65,6 @@ typedef struct gemm_calls {
     // Both count elements of `real`.
     size_t (*operand_size)(operand_role role, int capacity, int features);
     size_t (*scratch_size)(int most_features);
-
-    // Optional, around all of a worker's products: for a matrix unit with state in the thread.
-    void (*start_worker)(gemm_context *), (*end_worker)(gemm_context *);
 
     // Row r lies offsets[r] bytes after from->data, as find_rows gives them. pack_panel takes up to
     // PANEL_ROWS rows, which become those of the operand from `first` on.
@@ -86,6 +85,10 @@ typedef struct gemm_calls {
     // Without `add` it overwrites the sums. `decay` is NULL, or each row's factor for the old ones.
     void (*to_rows)(gemm_context *, const gemm_tile *, const operand *tokens, real *sums, bool add,
                     const real *decay);
+    // Optional: the softmax and `to_rows` in one, for an entry that rounds its weights, and so
+    // needs a less exact exponential. The scores are the tile times `factor`, which is above 0.
+    void (*softmax_to_rows)(gemm_context *, const gemm_tile *, real factor, const operand *tokens,
+                            const state *, bool add);
     // Optional, for an entry whose `to_rows` orders the sums of each vector of rows in its own way.
     // Puts whole vectors of rows into that order, or back.
     void (*reorder_sums)(gemm_context *, real *sums, int rows, int features, bool back);
@@ -98,7 +101,7 @@ INLINE gemm_context take_context(arena *a, const fa_gemm *entry, const fa_proble
     FA_ASSERT(entry->tile_keys % fa_max(entry->kr, LANES) == 0);
     FA_ASSERT(entry->backward_keys % fa_max(entry->kr, 2) == 0);
     size_t size = entry->calls->scratch_size((int)fa_max(p->features, p->value_features));
-    return (gemm_context){entry->calls, TAKE(a, real, size), prefetch};
+    return (gemm_context){entry, entry->calls, TAKE(a, real, size), prefetch};
 }
 
 // It has room for at least `least` elements, for a caller with another use for the memory.
@@ -108,14 +111,6 @@ INLINE operand take_operand(arena *a, const fa_gemm *entry, operand_role role, i
     return (operand){.memory = TAKE(a, real, size > least ? size : least),
                      .capacity = (int)capacity,
                      .features = (int)features};
-}
-
-INLINE void start_worker(gemm_context *c) {
-    if (c->calls->start_worker) c->calls->start_worker(c);
-}
-
-INLINE void end_worker(gemm_context *c) {
-    if (c->calls->end_worker) c->calls->end_worker(c);
 }
 
 // Call these before and after a run of `to_rows`, on sums whose rows are padded(features) long.

@@ -40,16 +40,22 @@ OUTLINE void softmax_panel(const tile *t, const state *s, real *decay) {
     }
 }
 
-// Advances the state of a tile's rows by its final scores. `values` start at key w->packed_first.
+// Advances the state of a tile's rows by its scores, which are final but for w->deferred_scale.
+// `values` start at key w->packed_first.
 static void accumulate_scores(workspace *w, state s, int panel, const tile *t,
                               const operand *values) {
-    if (values->had_non_finite) remember_scores(t);
-    real decay[PANEL_ROWS];
-    softmax_panel(t, &s, decay);
-    if (w->problem->dropout) drop(t, t->scores);
-
+    const gemm_calls *calls = w->gemm.calls;
     gemm_tile weights = in_operands(w, t);
-    w->gemm.calls->to_rows(&w->gemm, &weights, values, s.out, w->started[panel], decay);
+    if (values->had_non_finite) remember_scores(t);
+    if (calls->softmax_to_rows && !w->problem->dropout) {
+        calls->softmax_to_rows(&w->gemm, &weights, w->deferred_scale, values, &s,
+                               w->started[panel]);
+    } else {
+        real decay[PANEL_ROWS];
+        softmax_panel(t, &s, decay);
+        if (w->problem->dropout) drop(t, t->scores);
+        calls->to_rows(&w->gemm, &weights, values, s.out, w->started[panel], decay);
+    }
     w->started[panel] = true;
     if (!values->had_non_finite) return;
     sums_to_rows(&w->gemm, s.out, t->row_count, values->features);
@@ -69,7 +75,7 @@ static void accumulate_at_once(workspace *w, state s, int panel, const tile *t) 
     if (t->rows_above || t->rows_below) s = trimmed_state(w, s, panel, t);
     gemm_tile scores = in_operands(w, t);
     w->gemm.calls->scores(&w->gemm, &scores, &w->packed_keys, &w->panels);
-    scale_tile(t, t->scores, w->panels.factor);
+    if (w->deferred_scale == 1) scale_tile(t, t->scores, w->panels.factor);
     adjust_scores(t);
     accumulate_scores(w, s, panel, t, &w->packed_values);
 }

@@ -5,7 +5,7 @@
 #include "kernel/common/workspace.h"
 #include "kernel/kv/requests.h"
 
-INLINE int tile_keys(const workspace *w) { return w->plan->gemm.entry->tile_keys; }
+INLINE int tile_keys(const workspace *w) { return w->gemm.entry->tile_keys; }
 
 static void prefetch_tile(workspace *w, const claimed_task *a, int64_t first, int64_t end) {
     prefetch_tokens(&w->prefetch, &a->kv, first, fa_min(tile_keys(w), end - first));
@@ -44,7 +44,7 @@ static void prefetch_bias(workspace *w, int row, int64_t key, int64_t end) {
 
 // About how many micro-kernels a tile takes.
 INLINE int64_t micro_kernels(const workspace *w, int64_t keys) {
-    const fa_gemm *entry = w->plan->gemm.entry;
+    const fa_gemm *entry = w->gemm.entry;
     return w->row_count * (keys + w->out_stride) / (entry->mr * entry->nr);
 }
 

@@ -12,10 +12,34 @@
 
 INLINE bool quantizes(const workspace *w) { return !FA_DOUBLE && w->integers.quantizes; }
 
+// Whether a bfloat16 call's sequence is faster in integers. Its own shape alone decides.
+static bool outruns_bfloat16(const fa_sequence *s) {
+    const fa_problem *p = s->problem;
+    if (p->has_left || p->masks[0].data || p->masks[1].data || p->bias.data || p->structure ||
+        p->dropout)
+        return false;
+    int64_t rows = fa_min(s->live_queries, s->queries) * (p->heads / p->kv_heads);
+    return fa_min(rows, s->live_keys) >= (p->has_right ? 2 : 1) * INT8_OVER_BFLOAT16;
+}
+
+// Whether nothing but hiding comes between the product and the entry's softmax.
+INLINE bool may_defer_scale(const workspace *w) {
+    const fa_problem *p = w->problem;
+    return w->gemm.calls->softmax_to_rows && w->panels.factor > 0 && late_scale(p) == 1 &&
+           !has_score_options(p) && !p->bias.data && !fa_bias_kind_of(p) && !p->dropout;
+}
+
+// Integers take their operands from the float entry.
 static void start_prefill(workspace *w) {
+    const fa_gemm *entry = w->plan->gemm.entry;
+    bool integers = !FA_DOUBLE && w->integers.widths &&
+                    (entry == &FLOAT_GEMM || outruns_bfloat16(&w->now->sequence));
+    w->gemm.entry = integers ? &FLOAT_GEMM : entry;
+    w->gemm.calls = w->gemm.entry->calls;
     for (int panel = 0; panel * PANEL_ROWS < w->row_count; panel++) load_panel(w, panel);
+    w->deferred_scale = may_defer_scale(w) ? w->panels.factor : 1;
     w->integers.quantizes = false;
-    if (!FA_DOUBLE && w->integers.widths) start_quantizing(w);
+    if (integers) start_quantizing(w);
 }
 
 static void load_tokens(workspace *w, int64_t first, int count) {
@@ -35,7 +59,7 @@ INLINE tile prefill_panel(const workspace *w, int panel) {
     tile rows = tile_of(w, panel * PANEL_ROWS, rows_in_panel(w, panel), &w->bands[panel]);
     rows.rows_across = true;
     rows.stride = PANEL_ROWS;
-    rows.key_step = key_step_of(w->plan->gemm.entry);
+    rows.key_step = key_step_of(w->gemm.entry);
     rows.is_exact = !panel_quantizes(w, rows.band);
     return rows;
 }
@@ -43,7 +67,7 @@ INLINE tile prefill_panel(const workspace *w, int panel) {
 // `only` is NULL, or says which panels to compute.
 static void attend_panels(workspace *w, state s, int64_t first, int64_t end, const bool *only) {
     lookahead ahead = {.has_next_item = only};
-    first &= -key_step_of(w->plan->gemm.entry);
+    first &= -key_step_of(w->gemm.entry);
     tile_iterator tiles = tiles_of(w, PANEL_ROWS, first, end, tile_keys(w));
     while (next_tile(&tiles) && !fa_cancelled(w->worker)) {
         look_ahead(w, &ahead, &tiles);
