@@ -291,3 +291,17 @@ def forward_hooks(module: torch.nn.Module) -> list[Any]:
 
 #: Checks a tensor's value inside a compiled graph. `torch._check` takes only sizes.
 assert_in_graph = torch._assert_async
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> Any:
+    """Return a module's forward pre-hooks, which nothing public lists either."""
+    return module._forward_pre_hooks.values()
+
+
+def has_fast_products(dtype: torch.dtype) -> bool:
+    """Whether oneDNN multiplies this half type here. If not, PyTorch uses plain loops."""
+    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        return False
+    ops = torch.ops.mkldnn
+    is_bfloat16 = dtype == torch.bfloat16
+    return bool(ops._is_mkldnn_bf16_supported() if is_bfloat16 else ops._is_mkldnn_fp16_supported())

@@ -13,6 +13,7 @@ except ModuleNotFoundError as _error:
     ) from _error
 
 from ._cache.cache import FastattnCache
+from ._enable import enable
 from ._register import register
 
-__all__ = ["FastattnCache", "register"]
+__all__ = ["FastattnCache", "enable", "register"]

@@ -18,6 +18,7 @@ from . import _tables
 from ._calls import watch_calls
 from ._masks.create import SUPPORTS_SDPA
 from ._names import PARTS, PRECISIONS, is_from_library, is_ours
+from ._unpadding import SETTING
 from ._wrapping import wrap
 from .adapters import adapt
 
@@ -32,7 +33,7 @@ def guard_models() -> None:
 def _choose(original: Callable[..., str], model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
     name = original(model, *args, **kwargs)
     # This runs before the parts are built.
-    PARTS.update({id(x): x for x in _with_subconfigs(model.config) if x is not model.config})
+    PARTS.update({id(x): x for x in with_subconfigs(model.config) if x is not model.config})
     if name in PRECISIONS:
         admit(model, name)
     return name
@@ -47,10 +48,11 @@ def _switch(
 ) -> None:
     """Where Transformers would warn and go on without us, raise, and leave the model as it was."""
     names = [name for name in _requested(attn_implementation) if name in PRECISIONS]
-    if not names:
-        return original(model, attn_implementation, *args, **kwargs)
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
-    configs = [config for part in parts for config in _with_subconfigs(part.config)]
+    if not names:
+        original(model, attn_implementation, *args, **kwargs)
+        return _end_unpadding(parts)
+    configs = [config for part in parts for config in with_subconfigs(part.config)]
     before = [(config, config._attn_implementation) for config in configs]
     # Transformers asks whether a model can be switched before it asks us.
     for part in parts:
@@ -59,7 +61,7 @@ def _switch(
     try:
         original(model, attn_implementation, *args, **kwargs)
         switched = [part for part in parts if is_ours(part)]
-        if not switched or _never_reaches_us(model):
+        if not switched or never_reaches_us(model):
             _refuse(type(model), names[0])
         # Transformers asks only the first of the parts that share a configuration.
         for part in switched:
@@ -68,17 +70,24 @@ def _switch(
         for config, name in before:
             config._attn_implementation_internal = name
         raise
+    _end_unpadding(parts)
+
+
+def _end_unpadding(parts: list[PreTrainedModel]) -> None:
+    for part in parts:
+        if not is_ours(part):
+            vars(part).pop(SETTING, None)
 
 
 def _finish(
     original: Callable[..., None], model: PreTrainedModel, *args: Any, **kwargs: Any
 ) -> None:
     original(model, *args, **kwargs)
-    if is_ours(model) and id(model.config) not in PARTS and _never_reaches_us(model):
+    if is_ours(model) and id(model.config) not in PARTS and never_reaches_us(model):
         _refuse(type(model), model.config._attn_implementation)
 
 
-def _never_reaches_us(model: PreTrainedModel) -> bool:
+def never_reaches_us(model: PreTrainedModel) -> bool:
     """Transformers passes a whole source file if any one of its layers uses the interface."""
     names = {type(layer).__name__ for layer in model.modules()}
     attentions = {name for name in names if name.endswith("Attention")}
@@ -91,11 +100,12 @@ def _requested(request: Any) -> list[Any]:
     return [request]
 
 
-def _with_subconfigs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+def with_subconfigs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+    """Yield a configuration, and those within it."""
     yield config
     for key in config.sub_configs:
         if isinstance(subconfig := getattr(config, key, None), PreTrainedConfig):
-            yield from _with_subconfigs(subconfig)
+            yield from with_subconfigs(subconfig)
 
 
 def _judges(model: PreTrainedModel) -> list[type[PreTrainedModel]]:
@@ -105,14 +115,16 @@ def _judges(model: PreTrainedModel) -> list[type[PreTrainedModel]]:
     return [kind for kind in family if is_from_library(kind)] or family[:1]
 
 
-def admit(model: PreTrainedModel, name: str) -> None:
-    """Make a model ready for us, or raise ValueError."""
+def admit(model: PreTrainedModel, name: str, dry_run: bool = False) -> None:
+    """Make a model ready for us, or raise ValueError. A dry run only does the latter."""
     for judge in _judges(model):
         if adapt(judge, model):
             continue
         if not judge._can_set_attn_implementation():
             _refuse(type(model), name)
         _close_tables(model, judge, name)
+    if dry_run:
+        return
     watch_calls(type(model))
     kind = type(model.config)
     SUPPORTS_SDPA[kind] = SUPPORTS_SDPA.get(kind, True) and bool(model._supports_sdpa)
@@ -132,16 +144,16 @@ def _close_tables(model: PreTrainedModel, judge: type, name: str) -> None:
             table.setdefault(name, functools.partial(_refuse, table.get("eager", judge), name))
             if isinstance(table[name], functools.partial):
                 layers = tuple(kind for kind in table.values() if isinstance(kind, type))
-                if any(isinstance(layer, layers) for layer in _own_layers(model)):
+                if any(isinstance(layer, layers) for layer in own_layers(model)):
                     _refuse(type(model), name)
 
 
-def _own_layers(module: Any) -> Iterator[Any]:
+def own_layers(module: Any) -> Iterator[Any]:
     """Yield what has been built of a model, but for the models within it."""
     for child in module.children():
         if not isinstance(child, PreTrainedModel):
             yield child
-            yield from _own_layers(child)
+            yield from own_layers(child)
 
 
 def _refuse(kind: type, name: str, /, *_: Any, **__: Any) -> NoReturn:

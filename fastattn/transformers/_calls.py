@@ -19,6 +19,7 @@ from ._masks.documents import read_bounds
 from ._names import PARTS, is_from_library, is_ours, is_tower
 from ._packing import check_packing, document_positions
 from ._running import Bounds, count, has_caused, running
+from ._unpadding import SETTING, pooled_positions, run_unpadded
 from ._wrapping import wrap
 
 
@@ -27,6 +28,8 @@ class _Forward(NamedTuple):
 
     parameters: tuple[str, ...]
     is_librarys: bool
+    #: Whether it is a head of the library's that reads one position in each row, or their mean.
+    pools: bool
 
 
 def watch_calls(kind: type[PreTrainedModel]) -> None:
@@ -35,7 +38,9 @@ def watch_calls(kind: type[PreTrainedModel]) -> None:
         method = vars(base).get("forward")
         if inspect.isfunction(method) and not issubclass(PreTrainedModel, base):
             parameters = tuple(inspect.signature(method).parameters)[1:]
-            forward = _Forward(parameters, base.__module__.startswith("transformers."))
+            is_librarys = base.__module__.startswith("transformers.")
+            pools = base.__name__.endswith(("ForSequenceClassification", "ForMultipleChoice"))
+            forward = _Forward(parameters, is_librarys, is_librarys and pools)
             wrap(base, "forward", functools.partial(_call, forward))
 
 
@@ -44,10 +49,44 @@ def _call(
 ) -> Any:
     if not is_ours(model):
         return original(model, *args, **kwargs)
-    outer, is_outermost = running.packed, not is_dynamo_compiling() and running.keywords is None
+    if SETTING in vars(model) and forward.is_librarys and not is_dynamo_compiling():
+        given = dict(zip(forward.parameters, args, strict=False)) | kwargs
+        if forward.pools:
+            return _call_classifier(forward, original, model, given, args, kwargs)
+        run = functools.partial(_run, forward, original, model, ())
+        if (result := run_unpadded(run, model, given, forward.parameters)) is not None:
+            return result
     bounds = _bounds_for(model, kwargs)
     if bounds is not None and forward.is_librarys:
         args, kwargs = _pack(model, forward.parameters, bounds, args, kwargs)
+    return _run(forward, original, model, args, kwargs, bounds)
+
+
+def _call_classifier(
+    forward: _Forward,
+    original: Callable[..., Any],
+    model: Any,
+    given: dict[str, Any],
+    args: Any,
+    kwargs: dict[str, Any],
+) -> Any:
+    outer = running.reader
+    try:
+        running.reader = model.base_model, pooled_positions(model, given)
+        return _call(forward._replace(pools=False), original, model, *args, **kwargs)
+    finally:
+        running.reader = outer
+
+
+def _run(
+    forward: _Forward,
+    original: Callable[..., Any],
+    model: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    bounds: Bounds | None,
+) -> Any:
+    outer, is_outermost = running.packed, not is_dynamo_compiling() and running.keywords is None
     attentions, uses = count("attention"), count("bounds")
     try:
         running.packed = (model, bounds) if bounds is not None and forward.is_librarys else None

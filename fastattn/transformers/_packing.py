@@ -48,7 +48,7 @@ def document_positions(model: Any, bounds: Bounds, given: dict[str, Any]) -> Ten
     cache = given.get("cache", given.get("past_key_values"))
     if tokens is None or not _runs_the_layers(model):
         return None
-    pad = _padding_position(model)
+    pad = padding_position(model)
     if (positions is not None and pad is None) or (cache is not None and cache.get_seq_length()):
         return None
     B, L = tokens.shape[:2]
@@ -80,7 +80,7 @@ def _runs_the_layers(model: Any) -> bool:
     return model.base_model is model and not any(hasattr(part, "vocab_size") for part in parts)
 
 
-def _padding_position(model: Any) -> int | None:
+def padding_position(model: Any) -> int | None:
     """RoBERTa and its kin keep a position for padding, and count real tokens from the next."""
     table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
     return getattr(table, "padding_idx", None)

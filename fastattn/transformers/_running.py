@@ -27,6 +27,11 @@ class _Running(threading.local):
         self.keywords: dict[str, Any] | None = None
         #: The 2-D attention mask of the last causal mask that this call made.
         self.padding: Tensor | None = None
+        #: The model of whose result only the real tokens will be read, and one more position in
+        #: each row, if any.
+        self.reader: tuple[Any, Tensor | int | None] | None = None
+        #: Whether the caller of sentence-transformers asked for the states of tokens.
+        self.wants_tokens = False
 
 
 running = _Running()
