@@ -40,6 +40,7 @@ _INSTRUCTIONS = {
     "-mavx512bf16": "vdpbf16ps %zmm0, %zmm1, %zmm2",
     "-mamx-bf16": "tdpbf16ps %tmm0, %tmm1, %tmm2",
     "-mavxvnni": "{vex} vpdpbusd %ymm0, %ymm1, %ymm2",
+    "-DFA_MMLA": r"bfmmla v0.4s, v1.8h, v2.8h\n smmla v0.4s, v1.16b, v2.16b",
 }
 
 

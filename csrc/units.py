@@ -38,6 +38,7 @@ ENTRIES = {
     "int8": ("gemm/integer.c", "-DNUMBER_BITS=8"),
     "dot": ("gemm/bf16_dot.c",),
     "tiles": ("gemm/bf16_amx.c",),
+    "mmla": ("gemm/bf16_mmla.c",),
 }
 
 _FLOATS = ("float32", "float64")
@@ -45,6 +46,7 @@ _INTEGERS = ("int16", "int8")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl")
 _BF16 = (*_AVX512, "-mavx512vnni", "-mavx512bf16")
+_MMLA = ("-march=armv8.2-a+dotprod+bf16+i8mm", "-DFA_MMLA")
 GENERIC = Target("generic", (), _FLOATS)
 # Where int16 is missing, it multiplies no faster than float32.
 TARGETS: dict[str, dict[str, Target]] = {
@@ -61,6 +63,7 @@ TARGETS: dict[str, dict[str, Target]] = {
     "aarch64": {
         "neon": Target("neon", (), (*_FLOATS, "int8")),
         "neon_dot": Target("neon", ("-march=armv8.2-a+dotprod",), ("int8",), ("neon",)),
+        "neon_mm": Target("neon", _MMLA, ("int8", "mmla"), ("neon",)),
     },
 }
 

@@ -4,7 +4,7 @@
 
 #include "runtime/os.h"
 
-static inline bool has_all(unsigned long bits, unsigned long wanted) {
+__attribute__((unused)) static inline bool has_all(unsigned long bits, unsigned long wanted) {
     return (bits & wanted) == wanted;
 }
 
@@ -81,13 +81,40 @@ unsigned fa_cpu_features(void) {
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 
+// Arm's own cores with matrix instructions, from Neoverse V1 and N2 on, run them faster than FMAs.
+// Apple's do not, and they run Linux too, often in a virtual machine that hides their maker.
+static unsigned identity(void) {
+    enum { READS_MIDR = 1 << 11, ARM = 0x41, MICROSOFT = 0x6d };  // whose Cobalt is a Neoverse
+    if (!has_all(getauxval(AT_HWCAP), READS_MIDR)) return 0;
+    unsigned long midr;
+    __asm__ volatile("mrs %0, midr_el1" : "=r"(midr));
+    unsigned long maker = midr >> 24 & 0xff;
+    return maker == ARM || maker == MICROSOFT ? FA_FAST_MMLA : 0;
+}
+
 unsigned fa_cpu_features(void) {
-    enum { ASIMDDP = 1 << 20 };
-    return has_all(getauxval(AT_HWCAP), ASIMDDP) ? FA_NEON_DOT : 0;
+    enum { ASIMDDP = 1 << 20, I8MM = 1 << 13, BF16 = 1 << 14 };
+    if (!has_all(getauxval(AT_HWCAP), ASIMDDP)) return 0;
+    if (!has_all(getauxval(AT_HWCAP2), I8MM | BF16)) return FA_NEON_DOT;
+    return FA_NEON_DOT | FA_NEON_MM | identity();
 }
 
 #elif defined(__aarch64__) && defined(__APPLE__)
-unsigned fa_cpu_features(void) { return FA_NEON_DOT; }  // as every Mac with an Arm core has
+#include <stddef.h>
+#include <sys/sysctl.h>
+
+static bool has_feature(const char *name) {
+    int value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, NULL, 0) == 0 && value;
+}
+
+// Every Mac with an Arm core has the dot product.
+unsigned fa_cpu_features(void) {
+    bool has_mmla =
+        has_feature("hw.optional.arm.FEAT_I8MM") && has_feature("hw.optional.arm.FEAT_BF16");
+    return FA_NEON_DOT | (has_mmla ? FA_NEON_MM : 0);
+}
 
 #else
 unsigned fa_cpu_features(void) { return 0; }

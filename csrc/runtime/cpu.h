@@ -11,11 +11,13 @@ typedef enum {
     FA_AVX512_VNNI = 1 << 3,
     FA_AVX512_BF16 = 1 << 4,
     FA_NEON_DOT = 1 << 5,
-    FA_AMX = 1 << 6,  // with bfloat16. The system may still refuse it: see fa_request_tiles
+    FA_AMX = 1 << 6,      // with bfloat16. The system may still refuse it: see fa_request_tiles
+    FA_NEON_MM = 1 << 7,  // bfmmla and smmla
 
     // These follow from the CPU's identity.
     FA_FAST_INT16 = 1 << 16,  // it multiplies 16-bit integers faster than float32
     FA_FAST_PAIRS = 1 << 17,  // likewise pairs of bfloat16, on its vector units
+    FA_FAST_MMLA = 1 << 18,   // its matrix instructions outrun its FMAs and dot products
     FA_NEVER = 1 << 30,       // no CPU has it
 } fa_cpu_feature;
 

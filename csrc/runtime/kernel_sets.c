@@ -20,9 +20,11 @@ typedef struct {
 
 extern const fa_kernels fa_generic_float32, fa_generic_float64, fa_avx2_float32, fa_avx2_float64,
     fa_avx512_float32, fa_avx512_float64, fa_neon_float32, fa_neon_float64;
-extern const fa_gemm fa_avx512_bf16_dot, fa_amx_tiles, fa_plain_pairs_dot, fa_plain_tiles_tiles;
+extern const fa_gemm fa_avx512_bf16_dot, fa_amx_tiles, fa_plain_pairs_dot, fa_plain_tiles_tiles,
+    fa_neon_mm_mmla;
 extern const fa_quantized_gemm fa_avx2_int8, fa_avx2_int16, fa_avx2_vnni_int8, fa_avx2_vnni_int16,
-    fa_avx512_int8, fa_avx512_vnni_int8, fa_avx512_vnni_int16, fa_neon_int8, fa_neon_dot_int8;
+    fa_avx512_int8, fa_avx512_vnni_int8, fa_avx512_vnni_int16, fa_neon_int8, fa_neon_dot_int8,
+    fa_neon_mm_int8;
 
 #define KERNELS_OF(name) .float32 = &fa_##name##_float32, .float64 = &fa_##name##_float64
 #define INTEGERS_OF(name) .int8 = &fa_##name##_int8, .int16 = &fa_##name##_int16
@@ -61,6 +63,10 @@ static const kernel_set SETS[] = {
 #endif
 #ifdef FA_HAS_NEON_DOT
     {"neon-dot", FA_NEON_DOT, KERNELS_OF(neon), .int8 = &fa_neon_dot_int8},
+#endif
+#ifdef FA_HAS_NEON_MM
+    {"neon-mm", FA_NEON_DOT | FA_NEON_MM, .prefers = FA_FAST_MMLA, KERNELS_OF(neon),
+     .int8 = &fa_neon_mm_int8, .bfloat16 = &fa_neon_mm_mmla},
 #endif
 };
 

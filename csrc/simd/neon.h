@@ -12,6 +12,10 @@
 #else
 #define SHORT_SUMS 1
 #endif
+#ifdef FA_MMLA  // units.py sets it
+#define HAS_PAIRS
+#define HAS_MMLA
+#endif
 #include "simd/integers.h"
 #include "simd/vector.h"
 
@@ -137,6 +141,40 @@ INLINE vec accumulate_int8(vec a, vec b, vec sum) {
 #else
     __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(b), "w"(a[0]));
 #endif
+    return sum;
+}
+#endif
+
+#ifdef HAS_MMLA
+INLINE vec fmadd_pairs(vec a, vec b, vec c) {
+    return vbfdotq_f32(c, vreinterpretq_bf16_f32(a), vreinterpretq_bf16_f32(b));
+}
+
+INLINE words round_in_order(vec first, vec second) {
+    return vreinterpretq_u32_bf16(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(first), second));
+}
+
+INLINE words round_to_pairs(vec low, vec high) {
+    const uint8x16_t in_turn = {0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15};
+    return (words)vqtbl1q_u8((uint8x16_t)round_in_order(low, high), in_turn);
+}
+
+// Takes the lanes of both in turn.
+INLINE void interleave(vec *a, vec *b) {
+    vec low = vzip1q_f32(*a, *b);
+    *b = vzip2q_f32(*a, *b);
+    *a = low;
+}
+
+// kernel/gemm/mmla.h describes these two. As assembly they stay in order, and so no sum is spilled.
+// bfmmla takes denormals for zero, and rounds each addition to odd, whatever the thread's state.
+INLINE vec mmla_pairs(vec a, vec b, vec sum) {
+    __asm__ volatile("bfmmla %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
+    return sum;
+}
+
+INLINE vec mmla_int8(vec a, vec b, vec sum) {
+    __asm__ volatile("smmla %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
     return sum;
 }
 #endif

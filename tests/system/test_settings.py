@@ -225,6 +225,9 @@ def test_the_best_kernels_are_the_default():
             Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else platform.processor()
         )
         names = names if "AuthenticAMD" in about else names[:-1]
+    if names[-1] == "neon-mm":  # the default on Arm's and Microsoft's cores, and not on Apple's
+        about = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+        names = names if re.search(r"implementer\s*: 0x(41|6d)", about) else names[:-1]
     best = names[-1]
     assert run("import fastattn; print(fastattn._core.selected())") == best
 

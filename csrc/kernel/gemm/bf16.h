@@ -47,6 +47,7 @@ static void round_by_keys(real *to, const gemm_tile *t) {
     }
     memset(to + t->keys * stride, 0,
            sizeof(real) * (size_t)((2 * depth_words(t->keys) - t->keys) * stride));
+    regroup_a(by_rows(to, stride), padded(t->keys), (int)stride);
 }
 
 static void bf16_to_keys(gemm_context *c, const gemm_tile *t, const operand *rows, real *sums) {
@@ -77,6 +78,7 @@ static void round_by_rows(real *rounded, const gemm_tile *t) {
             store_words(to, round_to_pairs(load(from),
                                            key + 1 < t->keys ? load(from + t->stride) : splat(0)));
         for (; to < end; to += LANES) store(to, splat(0));
+        regroup_b(end - depth_words(t->keys) * LANES, depth_words(t->keys));
     }
 }
 
@@ -136,6 +138,7 @@ INLINE vec round_weights(real *to, const real *raw, ptrdiff_t stride, int keys, 
         sum += (x[0] + x[1]) + (x[2] + x[3]);
     }
     for (; to < end; to += LANES) store(to, splat(0));
+    regroup_b(end - depth_words(keys) * LANES, depth_words(keys));
     return sum;
 }
 

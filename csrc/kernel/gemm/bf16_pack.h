@@ -11,7 +11,7 @@
 #ifndef FASTATTN_KERNEL_GEMM_BF16_PACK_H
 #define FASTATTN_KERNEL_GEMM_BF16_PACK_H
 
-#include "kernel/gemm/gemm.h"
+#include "kernel/gemm/pairs.h"
 
 #ifndef KR  // for a header that is read alone
 #define KR 2
@@ -127,6 +127,7 @@ static void pack_bf16_panel(gemm_context *c, operand *to, int first, const matri
             vec block[LANES];
             UNROLLED(i, LANES) block[i] = (vec)load_source(&source, i, feature, PAIRED);
             store_transposed(at, LANES, block, 1);
+            regroup_b(at, LANES);
         }
     }
 }
@@ -148,6 +149,7 @@ static void pack_bf16_rows(gemm_context *c, operand *to, const matrix *from,
                 words x = widen_16_bits(&low) | widen_16_bits(&high) << 16;
                 store_words(at + word * LANES, how.keep_finite ? finite_pairs(x, &found) : x);
             }
+            regroup_b(at, LANES);
         }
     }
     to->had_non_finite = any_lane((bits)found);
@@ -158,8 +160,8 @@ static void pack_bf16_rows(gemm_context *c, operand *to, const matrix *from,
 static void pack_bf16_scored(gemm_context *c, operand *to, const kv_view *from, side which,
                              int64_t first, int count, pack_options how) {
     matrix m;
-    if (tokens_in_place(&m, from, which, first, count) && is_dense_bf16(m) && m.columns % KR == 0 &&
-        count % KR == 0) {
+    if (!REGROUPS && tokens_in_place(&m, from, which, first, count) && is_dense_bf16(m) &&
+        m.columns % KR == 0 && count % KR == 0) {
         bool usable = ((uintptr_t)m.data | (uintptr_t)m.row) % sizeof(real) == 0;
         bool ideal = m.row == 2 * m.columns && (uintptr_t)m.data % (2 * KR) == 0;
         to->layout = by_rows((real *)m.data, m.row / (ptrdiff_t)sizeof(real));
@@ -174,6 +176,8 @@ static void pack_bf16_scored(gemm_context *c, operand *to, const kv_view *from, 
         for (int i = 0; i < PAIRED; i++)
             for (int feature = 0; feature < to->features; feature += PAIRED, at += LANES)
                 store_words(at, load_source(&source, i, feature, PAIRED));
+        regroup_a(by_rows(at - PAIRED * to->layout.row, to->layout.row), PAIRED,
+                  (int)to->layout.row);
     }
 }
 
@@ -191,6 +195,7 @@ INLINE void pack_summed_block(real *to, ptrdiff_t stride, const source_rows *fro
             UNROLLED(i, LANES) block[i] = (vec)finite_pairs((words)block[i], found);
         store_transposed(to + odd * stride, 2 * stride, block, 1);
     }
+    regroup_a(by_rows(to, stride), PAIRED, LANES);
 }
 
 static void pack_bf16_summed(gemm_context *c, operand *to, const kv_view *from, side which,

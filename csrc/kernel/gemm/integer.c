@@ -8,6 +8,15 @@
 #define VALUE_SHAPE (IS_CROSSED ? CROSSED_SHAPE : (block_shape){VALUE_ROWS, VALUE_VECTORS, KIND})
 _Static_assert(!IS_CROSSED || VALUE_VECTORS == 2, "values are packed in blocks of that width");
 
+INLINE void multiply_integers(block_shape f, gemm_args p, prefetch_queue *prefetch) {
+#ifdef HAS_MMLA
+    _Static_assert(IN_BYTES, "smmla multiplies bytes");
+    multiply_by_mmla(PANEL_ROWS / 2, f.kind, p, prefetch);
+#else
+    multiply(f, p, prefetch);
+#endif
+}
+
 static void multiply_integer_scores(const gemm_args *given, prefetch_queue *prefetch) {
     gemm_args p = *given;
     p.a_row = 1;
@@ -22,7 +31,7 @@ static void multiply_integer_scores(const gemm_args *given, prefetch_queue *pref
     int run = run_length(grouped(p.depth)) / NUMBERS;
     for (int left = grouped(p.depth) / NUMBERS; left > 0; left -= run) {
         p.depth = (int)fa_min(run, left);
-        multiply(SCORE_SHAPE, p, prefetch);
+        multiply_integers(SCORE_SHAPE, p, prefetch);
         p.a += run * p.a_step;
         p.b += run * p.b_step;
         p.scaling.starts += PANEL_ROWS;
@@ -39,7 +48,7 @@ static void multiply_integer_values(const gemm_args *given, prefetch_queue *pref
     p.a_row = 1;
     p.a_step = PANEL_ROWS;
     p.b_step = BLOCK_COLUMNS * sizeof(real);
-    multiply(VALUE_SHAPE, p, prefetch);
+    multiply_integers(VALUE_SHAPE, p, prefetch);
 }
 
 // A weight needs no more bits than it keeps, so its exponential is rough. Let x be a power of two's
@@ -147,6 +156,8 @@ static void softmax_block(block_scores *s) {
     }
     for (int lane = 0; IS_SHORT && lane < s->rows; lane += LANES)
         round_weights(s->weights + lane, s->raw + lane, inverse_steps[lane / LANES]);
+    for (int lane = 0; lane < s->rows; lane += LANES)
+        arrange_words(s->weights + lane, PANEL_ROWS, BLOCK_KEYS / NUMBERS);
 }
 
 const fa_quantized_gemm ENTRY = {

@@ -8,6 +8,7 @@
 #define FASTATTN_KERNEL_GEMM_INTEGER_PACK_H
 
 #include "kernel/common/vector_math.h"
+#include "kernel/gemm/mmla.h"
 #include "kernel/gemm/quantized.h"
 
 #ifndef NUMBER_BITS
@@ -91,18 +92,29 @@ INLINE words join_numbers(const vec x[NUMBERS]) {
     return even | odd << 8;
 }
 
+// Puts a vector of groups' words, `stride` apart, into the order that the micro-kernel reads.
+INLINE void arrange_words(real *at, ptrdiff_t stride, int count) {
+#ifdef HAS_MMLA
+    regroup_lanes(at, stride, count);
+#else
+    (void)at, (void)stride, (void)count;
+#endif
+}
+
 // Writes `count` vectors, over their step and plus `offset`, as words `stride` apart.
 INLINE void quantize_groups(real *to, ptrdiff_t stride, const vec *x, int count, vec step,
                             int offset) {
     vec inverse = splat(1) / step;
     vec rounder = splat(ROUNDER + (IN_BYTES ? 128 : 0));
     uint32_t signs = IN_BYTES && !offset ? 0x80808080 : 0;
+    real *first = to;
     for (const vec *end = x + count; x < end; x += NUMBERS) {
         vec numbers[NUMBERS];
         UNROLLED(i, NUMBERS) numbers[i] = fmadd(x[i], inverse, rounder);
         store_words(to, join_numbers(numbers) ^ signs);
         to += stride;
     }
+    arrange_words(first, stride, count / NUMBERS);
 }
 
 // A Hadamard transform of `size` vectors, `from_step` apart.

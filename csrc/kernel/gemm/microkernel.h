@@ -156,6 +156,15 @@ INLINE void store_integer_values(block_shape f, gemm_args p, int row, block_sums
     }
 }
 
+INLINE void store_sums(block_shape f, gemm_args p, int row, block_sums sums) {
+    if (!is_integer(f.kind))
+        store_real_sums(f, p, row, sums);
+    else if (p.scaling.of_values)
+        store_integer_values(f, p, row, sums);
+    else
+        store_integer_scores(f, p, row, sums);
+}
+
 INLINE void start_sums(block_shape f, gemm_args p, int row, block_sums sums) {
     bool has_offset = f.kind == INT8_QUADS && UNSIGNED_BYTES && !p.scaling.of_values;
     UNROLLED(v, f.vectors) {
@@ -196,12 +205,7 @@ INLINE void multiply_block(block_shape f, gemm_args p, int row) {
     for (int i = 0; i < left && !is_crossed(f.kind); i++)
         multiply_step(f, sums, a, i * p.a_step, b + i * p.b_step, p.b_vector);
 
-    if (!is_integer(f.kind))
-        store_real_sums(f, p, row, sums);
-    else if (p.scaling.of_values)
-        store_integer_values(f, p, row, sums);
-    else
-        store_integer_scores(f, p, row, sums);
+    store_sums(f, p, row, sums);
 }
 
 INLINE block_shape resized(block_shape f, int rows, int vectors) {

@@ -1,8 +1,9 @@
-// The one product that a unit for bfloat16 must define.
+// The one product that a unit for bfloat16 must define, and what else it may.
 #ifndef FASTATTN_KERNEL_GEMM_PAIRS_H
 #define FASTATTN_KERNEL_GEMM_PAIRS_H
 
 #include "kernel/gemm/gemm.h"
+#include "kernel/gemm/microkernel.h"
 
 // c[m][n] = a[m][word] . b[word][n], or +=. The lanes of a vector are neighbours in n. A unit may
 // round `rows` up to a multiple of LANES, or of KR if that is less. `depth` counts words, in whole
@@ -16,5 +17,34 @@ typedef struct {
 } pair_product;
 
 static void multiply_pairs(prefetch_queue *prefetch, const pair_product *p);
+
+// The same product, for a micro-kernel whose sums lie in vector registers.
+INLINE gemm_args vector_args(const pair_product *p) {
+    return (gemm_args){.a = p->a,
+                       .a_row = p->a_row,
+                       .a_step = 1,
+                       .b = (const char *)p->b,
+                       .b_step = sizeof(vec),
+                       .b_vector = p->b_vector,
+                       .b_block = SCORE_VECTORS * p->b_vector * (ptrdiff_t)sizeof(real),
+                       .c = p->c,
+                       .c_row = p->c_row,
+                       .c_vector = p->c_vector,
+                       .rows = p->rows,
+                       .vectors = p->vectors,
+                       .depth = p->depth,
+                       .add = p->add};
+}
+
+// A unit that reads words in another order defines REGROUPS as 1, and these two. They get every a,
+// and every vector of a b, once it is packed. Each depth step must stay where it is.
+#ifdef REGROUPS
+INLINE void regroup_a(packed a, int rows, int depth);
+INLINE void regroup_b(real *b, int depth);
+#else
+#define REGROUPS 0
+INLINE void regroup_a(packed a, int rows, int depth) { (void)a, (void)rows, (void)depth; }
+INLINE void regroup_b(real *b, int depth) { (void)b, (void)depth; }
+#endif
 
 #endif
