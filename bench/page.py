@@ -1,7 +1,8 @@
 """Fill docs/performance.md, and draw its chart, from the runs that are saved in bench/results.
 
 A table stands between ``<!-- PATTERNS | FIGURES -->`` and ``<!-- end -->``. Both lists have "; "
-between their items. "against" adds a column, and "notes" adds the rows' notes.
+between their items. "against" adds a column, and "notes" adds the rows' notes. Two tables
+have other requests: ``machines``, and ``timed | KERNEL SETS``.
 """
 
 import argparse
@@ -46,9 +47,25 @@ def _machines(runs: Runs) -> str:
     return table(lines, padded=False)
 
 
+def _timed(names: list[str], runs: Runs) -> str:
+    """Say who timed each kernel set, in each kind of arithmetic."""
+
+    def by(name: str, group: str) -> str:
+        found = {
+            f"{run['cpu']}, {run['versions']['fastattn']}": None
+            for run in runs.values()
+            if run["kernels"] == name and any(row.startswith(f"{group}/") for row in run["rows"])
+        }
+        return "; ".join(found) or "untimed"
+
+    groups = {"float32": "float32", "bfloat16": "bfloat16", "precision": '`"high"`, `"low"`'}
+    lines = [{"kernels": f"`{x}`"} | {groups[g]: by(x, g) for g in groups} for x in names]
+    return table(lines, padded=False)
+
+
 def _cell(figures: dict[str, Any], names: list[str]) -> str:
     """Trailing zeros go, since a saved figure may be known to fewer digits than its format has."""
-    rounded = {x: round(v, 2) for x, v in figures.items() if x == "relative" and type(v) is float}
+    rounded = {x: round(v, 2) for x, v in figures.items() if "relative" in x and type(v) is float}
     texts = [shown(name, (figures | rounded).get(name)) for name in names]
     texts = [re.sub(r"\.0(?= [mµsM])", "", re.sub(r"(\.\d+?)0+\b", r"\1", x)) for x in texts]
     return re.sub(r"(^-| / -)+$", "", " / ".join(x or "-" for x in texts))
@@ -79,7 +96,11 @@ def _figures(request: str, runs: Runs) -> str:
 
 def filled(page: str, runs: Runs) -> str:
     def block(found: re.Match[str]) -> str:
-        text = _machines(runs) if found[2] == "machines" else _figures(found[2], runs)
+        kind, _, rest = found[2].partition(" | ")
+        if kind == "machines":
+            text = _machines(runs)
+        else:
+            text = _timed(rest.split("; "), runs) if kind == "timed" else _figures(found[2], runs)
         return f"{found[1]}\n{text}\n\n{found[3]}"
 
     return BLOCK.sub(block, page)

@@ -92,6 +92,7 @@ class Run:
         self.record: dict[str, Any] = {
             "cpu": cpu or _cpu(),
             "kernels": fastattn._core.selected(),
+            "bfloat16": None,
             "threads": threads,
             "quick": quick,
             "versions": {"fastattn": fastattn.__version__, **versions},
@@ -130,6 +131,8 @@ class Run:
             entry = {"figures": x.figures, "target": x.target, "met": x.met(), "notes": x.notes}
             entry = {key: value for key, value in {**entry, **x.raw}.items() if value}
             self.record["rows"][f"{group}/{row}"] = entry
+        # Only a call shows whether the system allows AMX.
+        self.record["bfloat16"] = fastattn._core.arithmetic("bfloat16", "highest")
         if self.path:
             partial = self.path.with_name(f"{self.path.name}.partial")
             partial.write_text(as_json(self.record), encoding="utf-8")

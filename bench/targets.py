@@ -2,7 +2,7 @@
 
 import fastattn
 
-from .lib.problems import DECODE, HALVES, OVERHEAD
+from .lib.problems import DECODE, HALVES, LONG, OVERHEAD, unit_of
 from .lib.rows import Target
 
 
@@ -33,7 +33,6 @@ FLOAT64 = {"bert": goal(0.65, 1.2), "gpt2": goal(0.65, 1.2)}
 BACKWARD = {"bert": goal(0.70, 1.15), "gpt2": goal(0.70, 1.4)}
 LHD = goal(speed_up=1.0, relative=1.1)
 HALF = goal(speed_up=1.1, relative=1.05)
-BFLOAT16_DOT = goal(speed_up=1.1, relative=1 / 1.5)
 HALF_CACHE = {
     "dec-mha": goal(speed_up=1.2, relative=1 / 1.4),
     "dec-gqa": goal(speed_up=3.0, relative=1 / 1.4),
@@ -47,6 +46,23 @@ LEVEL = goal(speed_up=1 / NOISE)
 OTHER_BUILD = goal(relative=1.02)  # against the last release
 
 
+def of_bfloat16(name: str, backward: bool = False) -> Target:
+    """Return a long workload's target on the unit at hand, if that has one, against float32."""
+    unit = unit_of("bfloat16")
+    if unit == "bfloat16-tiles":
+        return goal(speed_up=1.2, relative=0.35 if backward else 0.25)
+    if unit == "bfloat16-dot" and backward:
+        return goal(relative=0.65)
+    if unit == "bfloat16-dot":
+        return goal(speed_up=1.5 if LONG[name].causal else 1.15, relative=0.55)
+    return {}
+
+
+def of_bfloat16_decoding() -> Target:
+    """With 16 rows or more for each KV head."""
+    return {"roofline: bandwidth": 0.75} if unit_of("bfloat16") == "bfloat16-tiles" else {}
+
+
 def of_workload(name: str, dtype: str, cache: str | None, layout: str) -> Target:
     """Return a workload's target. A relative one is against float32 in the "HLD" layout."""
     if (cache or dtype) in HALVES:
@@ -54,9 +70,7 @@ def of_workload(name: str, dtype: str, cache: str | None, layout: str) -> Target
             return {}
         if name in DECODE:
             return HALF_CACHE[name]
-        if dtype == "bfloat16" and fastattn._core.selected() == "avx512-bf16":
-            return BFLOAT16_DOT
-        return HALF
+        return (dtype == "bfloat16" and name in LONG and of_bfloat16(name)) or HALF
     if layout != "HLD":
         return LHD if dtype == "float32" and name not in DECODE | OVERHEAD else {}
     return FLOAT32[name] if dtype == "float32" else FLOAT64.get(name, {})
@@ -70,12 +84,15 @@ REAL_TENSORS = goal(relative=1.15)  # against standard normal ones
 
 
 def least_gain(precision: str) -> float:
-    """Return a precision's speed over our exact kernels', on the long workloads."""
-    if not fastattn._core.integer_bits(precision):
+    """Return a precision's speed over our exact kernels', on the long workloads in float32."""
+    unit = unit_of("float32", precision)
+    if unit == "float32":
         return 1
-    if fastattn._core.selected().endswith(("vnni", "dot")):
+    if unit == "bfloat16-tiles":
+        return {"high": 1 / 0.4, "low": 1 / 0.3}[precision]
+    if fastattn._core.selected() not in ("avx2", "avx512", "neon"):  # which lack dot products
         return {"high": 1.6, "low": 2.6}[precision]
-    has_int16 = fastattn._core.integer_bits("high")  # Zen 2 has not
+    has_int16 = unit_of("float32", "high") == "int16"  # Zen 2 has not
     return {"high": 1.5, "low": 2.3 if has_int16 else 1.6}[precision]
 
 

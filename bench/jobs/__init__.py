@@ -1,3 +1,3 @@
 """Whole jobs in Transformers, PyTorch, JAX and our layers, with us and without."""
 
-MODULES = ("models", "patch", "dropin", "jax", "layers")
+MODULES = ("everyday", "models", "patch", "dropin", "jax", "layers")

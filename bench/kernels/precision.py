@@ -1,4 +1,4 @@
-"""The lower precisions against our exact kernels, the baselines and the integer peak."""
+"""The lower precisions against our exact kernels, the baselines and their unit's peak."""
 
 import dataclasses
 import functools
@@ -6,8 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-
-import fastattn
 
 from .. import targets
 from ..lib.checking import Checker, require_rms, rms_error
@@ -78,8 +76,10 @@ def lower_precisions(
     for name, ceiling in CEILINGS.items():
         form, most = problem.ours(precision=name), ceiling + ROUNDING.get(problem.q.dtype.name, 0)
         calls[name], errors[name] = form.call, require_rms(name, _result(form), exact, most)
-        if errors[name] and (bits := fastattn._core.integer_bits(name)):
-            work = problem.work()._replace(unit=f"int{bits}")
+        if errors[name]:
+            work = problem.work(name)
+            if (name, work.unit) == ("high", "bfloat16-tiles"):  # which takes three products
+                work = work._replace(operations=3 * work.operations)
             calls[f"{name} peak"] = at_peak(work, settings.threads)
         if twin:
             calls[f"{name} random"] = twin.ours(precision=name).call
@@ -115,6 +115,13 @@ GROUPS = {
         {
             name: functools.partial(lower_precisions, shape.problem, is_long=name in LONG)
             for name, shape in WORKLOADS.items()
+        }
+        | {
+            f"{name}-{dtype}": functools.partial(
+                lower_precisions, functools.partial(shape.problem, dtype)
+            )
+            for name, shape in LONG.items()
+            for dtype in HALVES
         }
         | {
             f"sweep-{x}": functools.partial(_in_sweep, row.problem) for x, row in sweep.ROWS.items()

@@ -8,7 +8,19 @@ import numpy as np
 from .. import targets
 from ..lib.checking import exact_passes, require_close
 from ..lib.compare import ProblemRow, compare
-from ..lib.problems import HALVES, TOLERANCE, WORKLOADS, Array, Problem, Shape, normal, placed
+from ..lib.problems import (
+    HALVES,
+    LONG,
+    TOLERANCE,
+    WORKLOADS,
+    Array,
+    Problem,
+    Shape,
+    Work,
+    normal,
+    placed,
+)
+from ..lib.roofline import UNITS, at_peak
 from ..lib.rows import Group, Result, Settings
 
 LIBRARIES = ("torch", "ort", "openvino")
@@ -46,8 +58,8 @@ def check_passes(problem: Problem, d_out: Array, results: dict[str, list[Array]]
                 require_close(who, x[head], want, TOLERANCE[d_out.dtype.name])
 
 
-def _backward(name: str, settings: Settings) -> Result:
-    problem = WORKLOADS[name].problem()
+def _backward(name: str, dtype: str, settings: Settings) -> Result:
+    problem = WORKLOADS[name].problem(dtype)
     d_out = placed(normal(*problem.q.shape).astype(problem.q.dtype))
     calls = {"fastattn": problem.both_passes(d_out)}
     results = {"fastattn": calls["fastattn"]()}
@@ -59,7 +71,25 @@ def _backward(name: str, settings: Settings) -> Result:
     check_passes(problem, d_out, results)
     forward = problem.work()
     work = forward._replace(operations=BACKWARD_WORK * forward.operations)
-    return compare(settings, calls, targets.BACKWARD[name], work)
+    if dtype == "float32":
+        return compare(settings, calls, targets.BACKWARD[name], work)
+    calls["plain"] = WORKLOADS[name].problem().both_passes(placed(d_out.astype(np.float32)))
+    return compare(settings, calls, targets.of_bfloat16(name, backward=True), work, "float32")
+
+
+def _bfloat16_decoding(rows: int, settings: Settings) -> Result:
+    shape, target = Shape(1, 8 * rows, 8, 1, 32768, 128), targets.of_bfloat16_decoding()
+    result = ProblemRow(partial(shape.problem, "bfloat16"), target, shape.problem, "float32")(
+        settings
+    )
+    result.figures["roofline: bandwidth"] = result.raw["seconds"]["read"] / result.figures["time"]
+    return result
+
+
+def _peak(unit: str, settings: Settings) -> Result:
+    work = Work(1e9, 0, unit)
+    (seconds,) = settings.times({unit: at_peak(work, settings.threads)}).values()
+    return Result({"GFLOP/s": work.operations / seconds / 1e9 / settings.threads})
 
 
 SHAPES = {
@@ -84,6 +114,12 @@ SHAPES = {
 }
 
 GROUPS = {
+    "peaks": Group(
+        "The rate of each unit that multiplies, for each thread.",
+        {unit: partial(_peak, unit) for unit in UNITS},
+        quick="*",
+        seconds=0.5,
+    ),
     "float32": Group(
         "The workloads. The last line is the geometric mean.",
         _each(),
@@ -93,16 +129,26 @@ GROUPS = {
         summary=_mean,
     ),
     "float64": Group("In float64.", _each(dtype="float64"), "bert gpt2", baselines=["torch"]),
-    **{
-        dtype: Group(
-            f"In {dtype}. In the rows named *-cache, only K and V are.",
-            _each(dtype=dtype) | _each("-cache", cache=dtype),
-            usual="bert gpt2 minilm dec-mha-cache dec-gqa-cache",
-            quick="bert gpt2 dec-gqa-cache" if dtype == "bfloat16" else "",
-            baselines=LIBRARIES,
-        )
-        for dtype in HALVES
-    },
+    "float16": Group(
+        "In float16. In the rows named *-cache, only K and V are.",
+        _each(dtype="float16") | _each("-cache", cache="float16"),
+        usual="bert gpt2 minilm dec-mha-cache dec-gqa-cache",
+        baselines=LIBRARIES,
+    ),
+    "bfloat16": Group(
+        "In bfloat16, also with backward. In the rows named *-cache, only K and V are.",
+        _each(dtype="bfloat16")
+        | {f"{name}-backward": partial(_backward, name, "bfloat16") for name in targets.BACKWARD}
+        | _each("-cache", cache="bfloat16"),
+        usual=" ".join([*LONG, "minilm *-backward dec-mha-cache dec-gqa-cache"]),
+        quick="bert gpt2 llama *-backward dec-gqa-cache",
+        baselines=LIBRARIES,
+    ),
+    "bfloat16-decoding": Group(
+        "That many rows for each of 8 KV heads of 32,768 x 128.",
+        {f"rows-{rows}": partial(_bfloat16_decoding, rows) for rows in (16, 32, 64)},
+        quick="rows-16 rows-32",
+    ),
     "LHD": Group(
         "With tokens before heads in memory.",
         _each(layout="LHD")
@@ -114,7 +160,7 @@ GROUPS = {
     ),
     "backward": Group(
         "A forward and a backward pass, counted as 3.5 times the forward operations.",
-        {name: partial(_backward, name) for name in targets.BACKWARD},
+        {name: partial(_backward, name, "float32") for name in targets.BACKWARD},
         quick="gpt2",
         seconds=8,
         baselines=["torch"],

@@ -92,8 +92,9 @@ class ProblemRow(NamedTuple):
 
     def __call__(self, settings: Settings) -> Result:
         problem = self.problem()
-        ours, work, scale = problem.ours(), problem.work(), 1.0
+        ours, scale = problem.ours(), 1.0
         forms, notes = baseline_forms(problem, settings, Checker(problem, ours).fault)
+        work = problem.work()  # after a first call, which finds out whether AMX is allowed
         calls = {"fastattn": ours.call}
         calls |= {label: x.call for label, x in forms.items() if label not in self.without}
         if self.plain:

@@ -27,6 +27,16 @@ class Work(NamedTuple):
     unit: str  # whose peak bounds the operations: a name in roofline.c
 
 
+def unit_of(dtype: str, precision: str = "highest") -> str:
+    """Return the unit that multiplies a long call's numbers, on the selected kernel set."""
+    name = fastattn._core.arithmetic(dtype, precision)
+    if "bfloat16" in name:
+        return "bfloat16-" + next((kind for kind in ("dot", "matrix") if kind in name), "tiles")
+    if "8-bit" in name:
+        return "int8-matrix" if fastattn._core.selected() == "neon-mm" else "int8"
+    return "int16" if "16-bit" in name else name
+
+
 class Form(NamedTuple):
     """One way to compute a problem: the timed call, and how to view its result as (B, H, L, D)."""
 
@@ -99,7 +109,7 @@ class Problem:
     def query_lengths(self) -> Array:
         return np.full(len(self.q), self.q.shape[2])
 
-    def work(self) -> Work:
+    def work(self, precision: str = "highest") -> Work:
         """Count four operations for each feature of each visible (query, key) pair."""
         (B, H, L, D), S = self.q.shape, self.k.shape[2]
         if self.key_lengths is not None:
@@ -108,7 +118,7 @@ class Problem:
             pairs = B * float((self.additive() == 0).sum())
         else:
             pairs = B * (L * S - self.causal * L * L / 2)
-        unit = "float64" if self.q.dtype == np.float64 else "float32"
+        unit = unit_of(self.q.dtype.name, precision)
         return Work(4 * H * D * pairs, self.k.nbytes + self.v.nbytes, unit)
 
     def additive(self) -> Array | None:

@@ -16,6 +16,10 @@ from .problems import Work, placed
 from .rows import Skipped
 from .timing import SelfTimed
 
+#: The names in roofline.c. A CPU has only some.
+UNITS = ("float64", "float32", "int16", "int8", "int8-matrix")
+UNITS += ("bfloat16-dot", "bfloat16-matrix", "bfloat16-tiles")
+
 # Less than this for each thread is too short to time, so its rate is taken from this much.
 _LEAST_READ = 2**25
 _LEAST_BUFFER = 2**16

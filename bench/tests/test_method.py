@@ -15,7 +15,8 @@ from .. import suites
 from ..kernels.sweep import cliffs
 from ..lib.checking import Checker, Wrong, same_bits
 from ..lib.compare import judged
-from ..lib.problems import Form, Shape, Work
+from ..lib.problems import Form, Shape, Work, unit_of
+from ..lib.roofline import UNITS
 from ..lib.rows import Group, Result, Settings, Skipped
 from ..targets import goal
 from ..threads.scaling import finish_time, thread_counts
@@ -122,3 +123,15 @@ def test_the_command_races_a_build_against_itself(tmp_path):
     rows = json.loads(path.read_text())["rows"]
     assert rows["builds/tiny"]["figures"]["bits"] == "same"
     assert rows["float32/tiny"]["figures"].keys() >= {"time", "roofline", "speed-up"}
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("precision", ["highest", "high", "low"])
+def test_the_roofline_knows_the_unit_of_every_call(dtype, precision):
+    before = fastattn._core.selected()
+    try:
+        for name in fastattn._core.targets():
+            fastattn._core.select(name)
+            assert unit_of(dtype, precision) in UNITS, name
+    finally:
+        fastattn._core.select(before)

@@ -13,7 +13,7 @@ PROBLEMS = {
     f"{name}/{row}": GROUPS[name].rows[row].problem
     for name in ("float32", "float16", "bfloat16", "LHD", "options")
     for row in suites.matching(GROUPS[name].rows, GROUPS[name].usual)
-    if not GROUPS[name].rows[row].without  # which changes only the baselines
+    if row != "varlen-vs-padding" and not row.endswith("-backward")  # the first is "varlen" to us
 }
 
 pytestmark = pytest.mark.benchmark(max_time=0.5, min_rounds=3)
