@@ -104,14 +104,20 @@ def _row(name: str, trains: bool, settings: Settings) -> Result:
     calls = {"fastattn": passes(ours, function.learned)}
     if function.option:
         calls["option"] = passes(partial(attention, **function.option), function.learned)
-    if "flex" in settings.baselines and not trains:  # PyTorch cannot train on a CPU
-        calls["FlexAttention: compiled"] = compiled_flex(*qkv, function.score_mod)
-    want = passes(partial(_last_rows, function.score_mod))()[:, :, -CHECKED:]
+    want, notes = passes(partial(_last_rows, function.score_mod))()[:, :, -CHECKED:], []
     for who, call in calls.items():
         require_close(who, call()[:, :, -CHECKED:], want)
+    if "flex" in settings.baselines and not trains:  # PyTorch cannot train on a CPU
+        compiled = compiled_flex(*qkv, function.score_mod)
+        try:
+            require_close("its result", compiled()[:, :, -CHECKED:], want)
+            calls["FlexAttention: compiled"] = compiled
+        except Exception as error:  # its compiler refuses a function in many ways
+            notes.append(f"FlexAttention is left out: {str(error).splitlines()[0]}")
     calls["plain"] = passes(flex_attention)
     target = {**function.target, **(targets.AHEAD if "FlexAttention: compiled" in calls else {})}
     result = compare(settings, calls, target, against="no score_mod")
+    result.notes = notes
     if function.option:
         result.figures["relative: option"] = (
             result.figures["time"] / result.raw["seconds"]["option"]
