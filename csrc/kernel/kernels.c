@@ -12,6 +12,7 @@ _Static_assert(2 * DECODE_ROWS <= FA_DECODE_ROWS, "decode rows");
 
 const fa_kernels ENTRY = {
     .gemm = &FLOAT_GEMM,
+    .lanes = LANES,
     .panel_rows = PANEL_ROWS,
     .backward_rows = BACKWARD_ROWS,
     .most_kv_heads = MOST_TILE_ROWS,

@@ -164,16 +164,43 @@ static bool add_padding(fa_plan *plan, const fa_subject *subject) {
     return true;
 }
 
+// The last rows of a sequence that would leave a vector of the prefill kernel nearly empty, as a
+// class token does. The decode kernel takes those.
+static int64_t odd_rows(const fa_plan *plan, const fa_work_item *whole) {
+    const fa_kernels *kernels = plan->kernels;
+    int64_t odd = whole->rows % kernels->lanes;
+    bool plain =
+        plan->pass != FA_PASS_STATS && plan->gemm.entry == kernels->gemm && !plan->gemm.integers[0];
+    int64_t cost = odd * ODD_ROW_LANES * (whole->rows < SHORT_ROWS ? 2 : 1);
+    bool pays =
+        cost <= kernels->lanes && whole->rows > kernels->lanes && whole->rows < MOST_EVEN_ROWS;
+    return plain && pays && !whole->decode && whole->end_key - whole->first_key <= whole->split_keys
+               ? odd
+               : 0;
+}
+
+static bool add_odd_rows(fa_plan *plan, const fa_subject *subject, fa_work_item item, int64_t odd) {
+    item.decode = true;
+    item.first_row = item.rows - odd;
+    item.rows = odd;
+    item.cost = fa_item_cost(plan, subject, &item);
+    return add_priced(plan, &item);
+}
+
 bool fa_cut_forward(fa_plan *plan, const fa_subject *subject) {
     const fa_problem *p = plan->problem;
     if (!add_padding(plan, subject)) return false;
     fa_work_item whole = subject->whole;
     whole.decode = uses_decode(plan, whole.rows, whole.end_key);
-    if (!whole.rows || (plan->pass == FA_PASS_DECODE_ONLY && !whole.decode)) return true;
+    if (!whole.rows) return true;
     whole.split_keys = split_keys(plan, whole.decode, whole.rows, whole.end_key);
     if (subject->own) whole.shared_pages = shared_pages_of(p, whole.sequence);
     if (subject->own && !p->picked && whole.end_key > whole.split_keys)
         fa_keys_in_reach(subject, whole.split_keys, &whole.first_key, &whole.end_key);
+    int64_t odd = odd_rows(plan, &whole);
+    if (odd && !add_odd_rows(plan, subject, whole, odd)) return false;
+    if (plan->pass == FA_PASS_DECODE_ONLY && !whole.decode) return true;
+    whole.rows -= odd;
     int64_t splits = fa_max(1, fa_blocks(whole.end_key - whole.first_key, whole.split_keys));
     plan->has_splits |= splits > 1;
     whole.kv_heads = spanned_heads(plan, subject, &whole, splits);

@@ -29,7 +29,7 @@ typedef struct fa_quantized_gemm fa_quantized_gemm;
 // The kernels of an instruction set, for one arithmetic type.
 typedef struct {
     const fa_gemm *gemm;  // in that type
-    int panel_rows, backward_rows;
+    int lanes, panel_rows, backward_rows;
     int most_kv_heads;  // that one task of the decode kernel can take
     int decode_rows;    // the decode kernel is faster up to here, and twice as far on a long cache
     size_t (*state_bytes)(const fa_problem *, int64_t rows);

@@ -53,6 +53,13 @@ enum {
     MOST_SPLIT_ROWS = 256,  // more rows than this give threads enough to share
 };
 
+// Rows past the last whole vector go to the decode kernel (bits).
+enum {
+    ODD_ROW_LANES = 8,     // each costs about as much there as this many lanes do in prefill
+    SHORT_ROWS = 48,       // under this many, a task of their own doubles that
+    MOST_EVEN_ROWS = 640,  // with more, the gain is too small to measure
+};
+
 // The backward pass (bits).
 enum {
     // A sequence with this many rows for each key has too few blocks of keys to share, so its rows

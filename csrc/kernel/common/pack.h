@@ -158,8 +158,11 @@ INLINE matrix from_row(matrix m, int64_t row) {
 
 // Fills up to a whole number of vectors by repeating the last row.
 INLINE void find_rows(ptrdiff_t *offsets, const fa_array *array, const fa_row *rows, int count) {
-    for (int r = 0; r < count; r++) offsets[r] = fa_row_offset(array, &rows[r]);
-    for (int r = count; r < padded(count); r++) offsets[r] = offsets[count - 1];
+    const ptrdiff_t head = array->head, row = array->row;
+    ptrdiff_t offset = 0;
+    for (const fa_row *end = rows + count; rows < end; rows++)
+        *offsets++ = offset = rows->head * head + rows->query * row;
+    for (int r = count; r % LANES; r++) *offsets++ = offset;
 }
 
 // A matrix of `real` in scratch. Its columns come in blocks of BLOCK_COLUMNS, `block` apart, and

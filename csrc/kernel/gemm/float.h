@@ -75,10 +75,11 @@ static void pack_float_summed(gemm_context *c, operand *to, const kv_view *from,
     (void)c;
     bool small = (size_t)count * (size_t)to->features * sizeof(real) <= UNPACKED_VALUE_BYTES;
     bool may_stay = small && to->features % LANES == 0 && !how.must_copy && !how.keep_finite;
-    if (!may_stay || !leave_in_place(to, from, which, first, count, false)) {
-        to->layout = by_blocks(to->memory, to->capacity);
-        pack_tokens(to->layout, from, which, first, count);
-    }
+    to->factor = 1;
+    to->had_non_finite = false;
+    if (may_stay && leave_in_place(to, from, which, first, count, false)) return;
+    to->layout = by_blocks(to->memory, to->capacity);
+    pack_tokens(to->layout, from, which, first, count);
     finish_summed(to, count, how);
 }
 
@@ -104,7 +105,8 @@ INLINE gemm_args score_args(const gemm_tile *t, const operand *tokens, const ope
     gemm_args p;  // an initialiser would clear all of it, slowly
     p.a = tokens->layout.data + t->key * tokens->layout.row;
     p.a_row = tokens->layout.row;
-    p.b = (const char *)(float_panel(panels, t->row / PANEL_ROWS) + t->row % PANEL_ROWS);
+    p.b = (const char *)(float_panel(panels, (int)((unsigned)t->row / PANEL_ROWS)) +
+                         (unsigned)t->row % PANEL_ROWS);
     p.c = t->data;
     p.c_row = t->stride;
     p.rows = t->keys;
@@ -117,15 +119,18 @@ INLINE gemm_args score_args(const gemm_tile *t, const operand *tokens, const ope
 
 static void float_scores(gemm_context *c, const gemm_tile *t, const operand *tokens,
                          const operand *panels) {
-    gemm_tile part = *t;
-    for (int left = t->rows; left > 0; left -= part.rows) {
-        int lane = part.row % PANEL_ROWS;
-        part.rows = lane ? (int)fa_min(left, PANEL_ROWS - lane) : left;
-        gemm_args p = score_args(&part, tokens, panels);
-        multiply_scores(&p, c->prefetch);
-        part.data += part.rows;
-        part.row += part.rows;
+    gemm_args p = score_args(t, tokens, panels);
+    // A backward tile may start in the middle of a panel, and go on into the next.
+    int lane = (int)((unsigned)t->row % PANEL_ROWS);
+    if ((int)BACKWARD_ROWS > (int)PANEL_ROWS && lane && lane + t->rows > PANEL_ROWS) {
+        gemm_args start = p;
+        start.vectors = (PANEL_ROWS - lane) / LANES;
+        multiply_scores(&start, c->prefetch);
+        p.b = (const char *)float_panel(panels, t->row / PANEL_ROWS + 1);
+        p.c += PANEL_ROWS - lane;
+        p.vectors -= start.vectors;
     }
+    multiply_scores(&p, c->prefetch);
 }
 
 // The tile is broadcast, with these strides. They are constants, as is that of `b` where it can be.

@@ -173,6 +173,10 @@ static void pack_by_features(real *to, ptrdiff_t stride, const kv_view *from, si
 
 // Offers the tokens where they lie, if they are one matrix of floats, in any order.
 INLINE bool tokens_in_place(matrix *m, const kv_view *from, side which, int64_t first, int count) {
+    if (!from->pages) {
+        *m = from_row(from->sides[which], first);
+        return true;
+    }
     run r = run_at(from, which, first, count);
     *m = r.floats;
     return !r.format && r.count == count;

@@ -121,6 +121,7 @@ static void run_prefill(workspace *w, state s, int64_t first, int64_t end) {
     if (quantizes(w)) clear_errors(w);
     attend_panels(w, s, first, end, NULL);
     if (quantizes(w)) redo_inexact_rows(w, s, first, end);
+    if (!w->gemm.calls->reorder_sums) return;
     for (int row = 0, panel = 0; row < w->row_count; row += PANEL_ROWS, panel++)
         if (w->started[panel])
             sums_to_rows(&w->gemm, from_state_row(s, row).out, rows_in_panel(w, panel),
