@@ -10,7 +10,7 @@ from typing import NamedTuple
 FOLDER = Path(__file__).resolve().parent
 COMMON_FLAGS = (
     *("-std=c11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"),
-    f"-I{FOLDER}",
+    f"-I{os.path.relpath(FOLDER)}",  # a compiler cache then serves every checkout
 )
 
 
