@@ -5,6 +5,7 @@
 #include "cache/cache.h"
 #include "cache/paging.h"
 #include "mask/structure.h"
+#include "program/program.h"
 #include "types.h"
 
 typedef struct {
@@ -16,6 +17,7 @@ typedef struct {
     fa_array q, k, v;
     fa_paging paging;               // the pages that hold the keys and values, if it has `lists`
     const fa_structure *structure;  // NULL, or a mask and a bias that are not arrays
+    const fa_program *program;      // NULL, or what replaces each score
 
     // Packed sequences: one batch axis counts them, and these give each one's first token.
     const int64_t *query_starts, *key_starts;

@@ -9,6 +9,13 @@ _Any = NDArray[Any]
 _Dense = TypeVar("_Dense", bound=NDArray[Any])
 
 MOST_FEATURES: int
+MOST_INSTRUCTIONS: int
+MOST_SLOTS: int
+
+class Program:
+    def __init__(self, instructions: Iterable[Any], tables: Iterable[Any]) -> None: ...
+    @property
+    def faults(self) -> int: ...
 
 class Array:
     @property

@@ -12,7 +12,7 @@ from . import _cython
 
 # Each uses only those before it.
 for name in (
-    "arrays", "tensors", "runtime", "elementwise", "options", "problem", "masks",
+    "arrays", "tensors", "runtime", "elementwise", "options", "problem", "masks", "program",
     "attention", "gradients", "paged", "cache", "cache_cell", "cache_saving",
 ):
     loader = ExtensionFileLoader(f"{_cython.__name__}.{name}", __file__)
@@ -29,6 +29,7 @@ from ._cython.elementwise import activate, layer_norm, merge
 from ._cython.gradients import SavedCall, backward
 from ._cython.options import Option, arithmetic, check_options, integer_bits, option_order
 from ._cython.paged import attention_paged
+from ._cython.program import MOST_INSTRUCTIONS, MOST_SLOTS, Program
 from ._cython.runtime import (
     default_threads, limit_threads, select, selected, set_threads, share_small_work, targets,
 )

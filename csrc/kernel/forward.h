@@ -41,6 +41,7 @@ static size_t lay_out_forward(workspace *w, const fa_plan *plan, char *scratch) 
     w->value_row = TAKE(&a, real, padded(p->value_features));
     w->states[1] = take(&a, plan->has_splits ? state_bytes(p, plan->most_rows) : 0);
     w->saved = take(&a, saved_bytes(plan));
+    w->program = lay_out_program(&a, p->program, 0);
     lay_out_quantized(&w->integers, plan, &a);
     return a.used;
 }

@@ -24,6 +24,8 @@ static bool units_share_an_operand(const fa_problem *p) {
 }
 
 bool fa_units_share_a_gradient(const fa_problem *p) {
+    for (int i = 0; p->program && i < p->program->table_count; i++)
+        if (fa_units_share_a_table(p, &p->program->tables[i])) return true;
     return units_share_an_operand(p) || units_share(p, fa_bias_gradient(p, 0)) ||
            units_share(p, fa_bias_gradient(p, 1));
 }
@@ -32,7 +34,8 @@ bool fa_units_share_a_gradient(const fa_problem *p) {
 static int64_t run_rows(const fa_plan *plan, const fa_sequence *s) {
     int64_t group = fa_group_size(plan->problem);
     int64_t rows = s->queries * group;
-    if (rows / TALL_RATIO < s->keys) return rows;
+    // A table's gradient counts on one task for each key.
+    if (rows / TALL_RATIO < s->keys || fa_has_table_gradients(plan->problem->program)) return rows;
     int64_t fewest = fa_max(FEWEST_TALL_ROWS, s->keys * TALL_RATIO / 2);
     int64_t wanted = fa_max(fewest, fa_blocks(rows, MOST_ROW_CUTS));
     return fa_round_up(wanted, group * plan->kernels->backward_rows);
@@ -46,7 +49,8 @@ static int64_t count_blocks(const fa_plan *plan, const fa_subject *subject, int6
     int64_t most_tiles =
         fa_max(1, BACKWARD_ITEM_BYTES / key_bytes / plan->gemm.entry->backward_keys);
     // These gradients are summed block by block, so their blocks must not depend on the threads.
-    if (fa_wants_bias_gradient(p) || (p->dq.data && p->dq.type != p->arithmetic))
+    if (fa_wants_bias_gradient(p) || fa_has_table_gradients(p->program) ||
+        (p->dq.data && p->dq.type != p->arithmetic))
         return fa_blocks(tiles, fa_min(most_tiles, fa_max(BIAS_BLOCKS, tiles / FIXED_ITEMS)));
     int64_t fewest = fa_blocks(tiles, most_tiles);
     if (plan->threads == 1) return fewest;

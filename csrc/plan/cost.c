@@ -1,6 +1,8 @@
 // What work costs, in multiply-adds. The estimates steer threads, and never a result's bits.
 #include "plan/parts.h"
 
+enum { INSTRUCTION_COST = 4 };  // of a score program, for one pair: a load, an operation, a store
+
 static atomic_bool shares_small_work;
 
 void fa_share_small_work(bool always) { shares_small_work = always; }
@@ -13,6 +15,7 @@ int fa_threads_for(double cost, int most) {
 static double block_cost(const fa_problem *p, double rows, double keys) {
     int64_t score = p->features * (p->additive.data ? TANH_COST : 1);
     double pair = (double)(score + EXPONENTIAL_FEATURES + p->value_features);
+    if (p->program) pair += INSTRUCTION_COST * p->program->length;
     if (p->arithmetic == FA_FLOAT64) pair *= 2;
     return (rows + READING_ROWS) * (keys + STARTING_KEYS) * pair;
 }

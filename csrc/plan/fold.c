@@ -20,7 +20,7 @@ static bool may_fold(const fa_problem *p, const fa_kernels *kernels) {
     if (p->queries != 1 || !p->kv_heads || p->query_starts || p->paging.lists) return false;
     if (p->weights.data || p->stats.data || p->q_lengths.data) return false;
     // These depend on a query's number.
-    if (p->slopes.data || p->dropout || p->structure) return false;
+    if (p->slopes.data || p->dropout || p->structure || p->program) return false;
     // A mask that differs between heads would give the rows beside a row other bands.
     if (p->masks[0].data && p->masks[0].head) return false;
     const fa_gemm *entry = fa_choose_gemm(p, kernels, FA_HIGHEST).entry;

@@ -58,7 +58,7 @@ static inline bool fa_has_bands(const fa_problem *p) {
 
 // Whether a tile may hold a key that one of its rows does not see.
 static inline bool fa_may_hide(const fa_problem *p) {
-    return fa_has_bands(p) || p->bias.data || fa_bias_kind_of(p);
+    return fa_has_bands(p) || p->bias.data || fa_bias_kind_of(p) || p->program;
 }
 
 // Whether to look for keys whose bias leaves them no weight: see kernel/mask/bias_skipping.h.
@@ -76,6 +76,14 @@ static inline const fa_array *fa_bias_gradient(const fa_problem *p, int part) {
 
 static inline bool fa_wants_bias_gradient(const fa_problem *p) {
     return fa_bias_gradient(p, 0) || fa_bias_gradient(p, 1);
+}
+
+// Whether several KV heads or batch entries add to the gradient of a program's table.
+static inline bool fa_units_share_a_table(const fa_problem *p, const fa_table *table) {
+    const fa_table_view *gradient = &table->gradient;
+    bool has_entries = p->batch.axes && p->batch.sizes[0] > 1;
+    return gradient->data &&
+           ((!gradient->entry && has_entries) || (!gradient->head && p->kv_heads > 1));
 }
 
 static inline ptrdiff_t fa_type_size(fa_type type) {

@@ -13,11 +13,12 @@ from .c_api cimport (
 )
 from .masks cimport bias_kind, take_masks
 from .options cimport (
-    ALIBI_SLOPES, CAUSAL, CU_SEQLENS_K, CU_SEQLENS_Q, KV_LENGTHS, LAYOUT, OPENMP, OUT, Options, Q_OFFSET,
-    RETURN_LSE, SINKS, STATES, THREADS, UNPLACED, W, WINDOW, from_dict, from_tuple, switch, take_numbers,
+    ALIBI_SLOPES, CAUSAL, CU_SEQLENS_K, CU_SEQLENS_Q, KV_LENGTHS, LAYOUT, OPENMP, OUT, Options, PROGRAM,
+    Q_OFFSET, RETURN_LSE, SINKS, STATES, THREADS, UNPLACED, W, WINDOW, from_dict, from_tuple, switch, take_numbers,
     take_window, tokens_first,
 )
 from .problem cimport HEADLESS, HLD, LHD, PACKED, Problem
+from .program cimport Program
 from .runtime cimport check, prepare_runner
 
 from .. import _arrays
@@ -109,6 +110,9 @@ cdef int take_options(Problem p, Options options) except -1:
     if x is not None:
         p.broadcast("sinks", &p.c.sinks, operand("sinks", x), True, False, False)
     take_positions(p, options)
+    if options.get(PROGRAM) is not None:
+        (<Program?>options.get(PROGRAM)).join(p)
+        p.program = options.get(PROGRAM)
     prepare_runner(&p.c.runner, options.get(THREADS), fa_wants_threads(&p.c))
     p.c.only_to_merge = options.get(STATES) is True
     p.c.runner.openmp = options.get(OPENMP) is True

@@ -40,6 +40,38 @@ cdef extern from "fastattn.h" nogil:
         fa_quantization quantization
         ptrdiff_t quantized_bytes
 
+    enum:
+        FA_MAX_INSTRUCTIONS, FA_MAX_SLOTS
+
+    ctypedef enum fa_operation:
+        FA_OP_SCORE, FA_OP_LOAD, FA_OP_GATHER, FA_OP_CHECK, FA_OP_COUNT
+
+    ctypedef struct fa_instruction:
+        fa_operation operation
+        int operands[3]
+        int table
+        double number
+
+    ctypedef struct fa_table_view:
+        char *data
+        fa_type type
+        int integer_bytes
+        ptrdiff_t origin, entry, head, query, key, slot
+
+    ctypedef struct fa_table:
+        fa_table_view values, gradient
+        int64_t slots
+        flag by_distance
+
+    ctypedef struct fa_program:
+        const fa_instruction *instructions
+        const fa_table *tables
+        int length, table_count
+        int *faults
+
+    const char *fa_operation_name(int)
+    int fa_operand_count(int)
+
     ctypedef struct fa_problem:
         fa_runner runner
         fa_type arithmetic
@@ -49,6 +81,7 @@ cdef extern from "fastattn.h" nogil:
         fa_array q, k, v
         fa_paging paging
         const void *structure  # an fa_structure
+        const fa_program *program
         const int64_t *query_starts
         const int64_t *key_starts
         const int64_t *picked

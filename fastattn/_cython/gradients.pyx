@@ -14,6 +14,7 @@ from .elementwise cimport overwrite
 from .masks cimport bias_kind, bias_parts, place_bias_part, structure_of
 from .options cimport from_dict
 from .problem cimport PACKED, Problem
+from .program cimport Program
 from .python_api cimport PyErr_CheckSignals
 from .runtime cimport check
 
@@ -102,7 +103,10 @@ cdef int run_backward(Problem p, out, stats, d_out, d_lse, dict wanted) except -
             p.broadcast("d_sinks", &c.d_sinks, total, True, False, False)
         else:
             p.place(&c.dq if name == "q" else &c.dk if name == "k" else &c.dv, total, True)
-    if wanted and not (<Array>p.inputs["out"]).is_empty():
+    for gradient in (<Program>p.program).gradients if c.program else ():
+        if gradient is not None:
+            gradient.numpy().fill(0)
+    if (wanted or c.program != NULL) and not (<Array>p.inputs["out"]).is_empty():
         with nogil:
             status = fa_backward(c)
         if status == FA_FORKED:  # the sums are half made: start again from zero

@@ -13,6 +13,7 @@ cpdef enum Option:
     UNPLACED  # the queries are not those of a KVCache's last append, so it has no place for them
     OPENMP  # run on PyTorch's threads
     STATES  # each row's maximum and sum are wanted for merging, not for gradients
+    PROGRAM  # a score program
     OPTION_COUNT
 
 

@@ -16,6 +16,7 @@ cdef class Problem:
     cdef int ndim, kind  # of the result
     cdef dict inputs  # by name; they stay alive as long as this does
     cdef object owner  # of a KVCache's pages
+    cdef object program  # None, or the Program that `c` points to
     cdef int64_t offset, length  # q_offset and kv_lengths, when they are plain numbers
 
     cdef void place(self, fa_array *to, Array a, bint has_columns) noexcept

@@ -41,10 +41,8 @@ def attend(
         "bias" in options and not isinstance(options["bias"], Tensor)
     ):
         options = _structure.take_apart(options)
-    if "dropout" in options:
-        options = {**options, "seed": _seed(options.get("seed"))}
-    elif "seed" in options:
-        options = {name: x for name, x in options.items() if name != "seed"}
+    if "dropout" in options or "seed" in options:
+        options = with_seed(options)
     if is_watched() or not are_plain((q, k, v, *options.values())):
         check_tensors(q, k, v, options)
         if is_exporting_onnx():
@@ -76,6 +74,13 @@ def autocast(x: Tensor) -> Tensor:
     if x.is_cpu and x.is_floating_point() and x.dtype != torch.float64:
         return x.to(torch.get_autocast_dtype("cpu"))
     return x
+
+
+def with_seed(options: Options) -> Options:
+    """Return options that have a seed if they have dropout, and only then."""
+    if "dropout" in options:
+        return {**options, "seed": _seed(options.get("seed"))}
+    return {name: x for name, x in options.items() if name != "seed"}
 
 
 def _seed(given: int | None) -> Tensor:

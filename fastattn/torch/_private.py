@@ -23,7 +23,7 @@ from torch.jit import _trace
 from torch.jit._builtins import _register_builtin
 from torch.nn.attention import flex_attention
 from torch.utils import _pytree
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -194,6 +194,26 @@ def nested_like(x: Tensor, buffer: Tensor) -> Tensor:
 # The tracer runs in every call, and `torch.vmap` would take much of its time to walk five scalars.
 enter_vmap = _C._functorch._vmap_increment_nesting
 exit_vmap = _C._functorch._vmap_decrement_nesting
+
+remove_batch_dim = _C._functorch._remove_batch_dim
+
+
+@contextlib.contextmanager
+def vmap_level(size: int) -> Iterator[int]:
+    """Open a level of `vmap`, for `add_batch_dim` and `remove_batch_dim`."""
+    level = enter_vmap(size, "error")
+    try:
+        yield level
+    finally:
+        exit_vmap()
+
+
+def is_tracing_by_mode() -> bool:
+    """Whether a dispatch mode is recording a graph or faking tensors, and not merely looking on."""
+    modes = _get_current_dispatch_mode_stack() if dispatch_mode_count() else ()
+    before_dispatch = torch._ops._len_torch_dispatch_stack_pre_dispatch()  # type: ignore[no-untyped-call]
+    return bool(before_dispatch) or any(mode.is_infra_mode() for mode in modes)
+
 
 #: The level of the innermost `torch.func` transform that has wrapped a tensor, or -1.
 transform_level = _C._functorch.maybe_get_level

@@ -2,9 +2,12 @@
 
 import functools
 
+import pytest
 import torch
 from torch.nn.attention.flex_attention import and_masks, create_mask
 from torch.testing import assert_close
+
+from fastattn.torch._flex import _attention
 
 B, H, L, S = 2, 4, 70, 90
 IDS = torch.randint(3, (B, S), generator=torch.Generator().manual_seed(0)).sort().values
@@ -47,3 +50,25 @@ def assert_agree(got, want, leaves):
     assert_close(got, want)
     grad = functools.partial(torch.autograd.grad, grad_outputs=d_out, materialize_grads=True)
     assert_close(grad(got, leaves), grad(want, leaves))
+
+
+class Gathering(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.__getitem__:
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if any(map(torch.is_tensor, index)):
+                return torch.ops.aten.index(args[0], list(map(torch.as_tensor, index)))
+        return func(*args, **(kwargs or {}))
+
+
+def at_kept_pairs(score_mod, kept, scores):
+    """PyTorch's own evaluation, on a flat list of the pairs that count."""
+    with Gathering():
+        new = torch.vmap(score_mod)(scores[kept], *kept.nonzero().T)
+    return scores.masked_scatter(kept, new.flatten().to(scores.dtype))
+
+
+@pytest.fixture(params=["in the kernels", "by blocks"])
+def route(request, monkeypatch):
+    if request.param == "by blocks":
+        monkeypatch.setattr(_attention, "attend_fused", lambda *_: None)

@@ -28,7 +28,7 @@ from torch.utils._pytree import tree_leaves  # noqa: E402
 from fastattn import Mask  # noqa: E402
 from fastattn.torch import create_block_mask  # noqa: E402
 from fastattn.torch import flex_attention as flex  # noqa: E402
-from fastattn.torch._flex import _blocks, _scores  # noqa: E402
+from fastattn.torch._flex import _attention, _blocks, _scores  # noqa: E402
 
 
 @pytest.fixture(params=["whole", "in pieces"])
@@ -36,6 +36,7 @@ def pieces(request, monkeypatch):
     if request.param == "in pieces":
         monkeypatch.setattr(_blocks, "PIECE_PAIRS", 2500)
         monkeypatch.setattr(_scores, "_BLOCK_SCORES", 1)
+        monkeypatch.setattr(_attention, "attend_fused", lambda *_: None)
 
 
 @pytest.mark.parametrize("name", ["flex_attention", "create_block_mask"])
@@ -146,7 +147,8 @@ class Largest(TorchDispatchMode):
         return result
 
 
-def test_nothing_of_every_pair_is_made_or_saved(monkeypatch):
+@pytest.mark.parametrize("function", [torch.sin, torch.sigmoid])
+def test_nothing_of_every_pair_is_made_or_saved(function, monkeypatch):
     monkeypatch.setattr(_blocks, "PIECE_PAIRS", 1 << 16)
     monkeypatch.setattr(_scores, "_BLOCK_SCORES", 1 << 16)
     x, saved = torch.ones(1, 1, 1024, 2, requires_grad=True), {}
@@ -160,7 +162,7 @@ def test_nothing_of_every_pair_is_made_or_saved(monkeypatch):
     monkeypatch.setattr(_blocks, "kept_pairs", lambda *x: pieces.append(evaluate(*x)) or pieces[-1])
     with Largest() as largest, torch.autograd.graph.saved_tensors_hooks(save, lambda x: x):
         mask = create_block_mask(causal, None, None, 1024, 1024)
-        flex(x, x, x, lambda score, b, h, i, j: score.sin(), mask).sum().backward()
+        flex(x, x, x, lambda score, b, h, i, j: function(score) * (i - j), mask).sum().backward()
     assert max(largest.elements, max(x.numel() for x in pieces)) <= 1 << 17
     assert 0 < sum(saved.values()) <= 1 << 16
 

@@ -14,10 +14,12 @@ from flex_support import (  # noqa: E402
     L,
     S,
     assert_agree,
+    at_kept_pairs,
     causal,
     definition,
     inputs,
     pairs,
+    route,  # noqa: F401
 )
 from torch.testing import assert_close  # noqa: E402
 from torch.utils import checkpoint  # noqa: E402
@@ -105,18 +107,9 @@ def earlier(b, h, i, j):
     return (j < i) & (j > i - 9) & (h + b > 0)
 
 
-def at_kept_pairs(score_mod, kept, scores):
-    """PyTorch's own evaluation, on a flat list of the pairs that count."""
-    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
-
-    with TransformGetItemToIndex():
-        new = torch.vmap(score_mod)(scores[kept], *kept.nonzero().T)
-    return scores.masked_scatter(kept, new.flatten().to(scores.dtype))
-
-
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_score_mod_means_what_it_does_in_pytorch(name):
+def test_a_score_mod_means_what_it_does_in_pytorch(name, route):  # noqa: F811
     leaves, kept, score_mod = inputs(), pairs(earlier), FUNCTIONS[name]
     _trace._SCALAR_RESULTS.clear()
     got = flex(*leaves, score_mod, create_block_mask(earlier, B, H, L, S))

@@ -138,6 +138,9 @@ void expect_backward(const fa_problem *p);
 // precision.c
 void test_precision(fa_type arithmetic);
 
+// programs.c
+void test_program(fa_type arithmetic);
+
 // cache.c
 void test_cache(fa_type arithmetic);
 

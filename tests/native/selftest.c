@@ -89,6 +89,7 @@ static void *call(void *argument) {
         if (seed % 3 == 0) RUN(test_precision, c->arithmetic, seed);
         if (seed % 3 == 1) RUN(test_cache, c->arithmetic, seed);
         if (seed % 3 == 2) RUN(test_damaged_mask, c->arithmetic, seed);
+        if (seed % 2 == 0) RUN(test_program, c->arithmetic, seed);
         RUN(test_copy, c->arithmetic, seed);
         RUN(test_layer_pass, c->arithmetic, seed);
     }

@@ -64,7 +64,7 @@ static bool backward_rows(gradient_space *g, int64_t first_row, int64_t next_row
     if (next_key(&tiles) >= g->end_key) return true;
     load_rows(g);
     prefetch_block(g, next_row);
-    bool shares = p->dq.data || fa_wants_bias_gradient(p);
+    bool shares = p->dq.data || fa_wants_bias_gradient(p) || fa_has_table_gradients(p->program);
     if (shares && !wait_for_earlier(&g->order, g->task.item->part, g->rows[0].query)) return false;
 
     ptrdiff_t offsets[BACKWARD_ROWS];
@@ -83,7 +83,8 @@ static bool backward_rows(gradient_space *g, int64_t first_row, int64_t next_row
                   .scores = g->weights,
                   .bias = g->bias,
                   .spare = g->spare,
-                  .cap_slopes = g->cap_slopes};
+                  .cap_slopes = g->cap_slopes,
+                  .program = &g->program.forward};
     int step = panels_differ(g, &band) ? PANEL_ROWS : BACKWARD_ROWS;
     while (next_tile(&tiles)) {
         for (int row = 0; row < g->row_count; row += step) {
@@ -134,13 +135,16 @@ static void backward_keys(gradient_space *g) {
     publish_progress(&g->order, 0);
 
     // The work item above has the same keys, and the sums of a bias may be shared by those between.
-    bool has_sums = g->d_bias[0].data || g->d_bias[1].data;
+    bool has_sums = g->d_bias[0].data || g->d_bias[1].data || fa_has_table_gradients(p->program);
     int64_t earlier = item->first_row ? item->parts : has_sums ? item->part : 0;
     if (!wait_for_earlier(&g->order, earlier, ALL_DONE)) return;
     add_to_keys(g, &p->dk, g->dk, (int)p->features, 1);
     add_to_keys(g, &p->dv, g->dv, (int)p->value_features, (real)(1 / (1 - p->dropout)));
     for (int part = 0; part < 2; part++)
         flush_bias_sums(&g->d_bias[part], &g->sequence, g->task.kv_head, part);
+    for (int i = 0; p->program && i < p->program->table_count; i++)
+        flush_table_gradient(&g->program.tables[i], &p->program->tables[i], &g->sequence,
+                             g->task.kv_head, g->first_key, g->end_key - g->first_key);
 }
 
 // A sink's gradient is minus the sum over rows of its weight times delta. One task does them all.

@@ -5,6 +5,7 @@
 #include "kernel/backward/bias_gradient.h"
 #include "kernel/backward/ordered_reduction.h"
 #include "kernel/gemm/gemm.h"
+#include "kernel/program/reverse.h"
 #include "kernel/softmax/scores.h"
 #include "plan/plan.h"
 
@@ -33,6 +34,7 @@ typedef struct {
     real *out_row, *d_out_row;
 
     real *weights, *d_scores, *bias, *spare, *cap_slopes;  // tiles
+    reverse_space program;
 } gradient_space;
 
 static size_t lay_out_backward(gradient_space *g, const fa_plan *plan, char *scratch) {
@@ -62,6 +64,7 @@ static size_t lay_out_backward(gradient_space *g, const fa_plan *plan, char *scr
     real **tiles[] = {&g->weights, &g->d_scores, &g->bias, &g->spare, &g->cap_slopes};
     for (int i = 0; i < 5; i++)
         *tiles[i] = TAKE(&a, real, BACKWARD_ROWS * padded(entry->backward_keys));
+    g->program = lay_out_reverse(&a, p, entry->backward_keys, keys);
     return a.used;
 }
 
@@ -145,6 +148,8 @@ static void load_keys(gradient_space *g) {
     memset(g->dk, 0, sizeof(real) * (size_t)count * (size_t)g->key_stride);
     memset(g->dv, 0, sizeof(real) * (size_t)count * (size_t)g->value_stride);
     if (p->d_bias.data && !p->d_bias.row) g->d_bias[0].origin = g->first_key;
+    for (int i = 0; p->program && i < p->program->table_count; i++)
+        start_table_gradient(&g->program.tables[i], &g->sequence, g->task.kv_head, g->first_key);
 }
 
 #endif

@@ -55,6 +55,7 @@ static void backward_tile(gradient_space *g, const tile *t) {
     differentiate(g, row, t->row_count, t->keys);
     if (p->dropout) drop(t, g->weights);
     if (fa_wants_bias_gradient(p)) add_bias_gradient(g->d_bias, t, g->d_scores);
+    if (p->program) reverse_program(&g->program, t, g->d_scores);
     scale_tile(t, g->d_scores, late_scale(p));
     if (p->softcap) {
         EACH_VECTOR(*t) {

@@ -33,6 +33,7 @@ typedef struct {
     bool bias_is_late;   // adjust_scores works a structured bias out, and `bias` holds none of it
     bool has_holes;      // a mask or a negligible bias may hide keys inside the rows' bands
     real *cap_slopes;    // NULL, or receives the soft cap's derivative
+    const struct program_space *program;  // the scratch of the problem's score program
 } tile;
 
 typedef real row_values[MOST_TILE_ROWS];

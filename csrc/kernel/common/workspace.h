@@ -32,6 +32,7 @@ typedef struct {
     int64_t packed_first;  // the first key in packed_keys and packed_values
     real deferred_scale;   // 1, or the factor of `panels`, which the entry's softmax then applies
     quantized_space integers;
+    program_space program;
     bool nan_safe;     // keep values that are not finite out of the product
     bool looks_ahead;  // the problem is too large to be in cache already
     bool from_memory;  // its keys and values are too large for any cache
@@ -52,7 +53,8 @@ INLINE tile tile_of(const workspace *w, int first_row, int rows, const fa_band *
                   .key_step = 2,
                   .scores = w->scores,
                   .bias = w->bias,
-                  .spare = w->spare};
+                  .spare = w->spare,
+                  .program = &w->program};
 }
 
 // The tiles of the work item's rows, in panels of `panel_rows`, over the keys first..end.

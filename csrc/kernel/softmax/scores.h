@@ -4,6 +4,7 @@
 #define FASTATTN_KERNEL_SOFTMAX_SCORES_H
 
 #include "kernel/mask/bias.h"
+#include "kernel/program/interpreter.h"
 
 // The scale is applied to the queries. One that `real` cannot hold is applied as two equal factors,
 // the second of them to the scores.
@@ -109,7 +110,9 @@ INLINE void hide_outside(tile t, int64_t first, int64_t end) {
 }
 
 // Whether adjust_scores does more than scale, add a bias and hide keys.
-INLINE bool has_score_options(const fa_problem *p) { return p->softcap || p->slopes.data; }
+INLINE bool has_score_options(const fa_problem *p) {
+    return p->softcap || p->slopes.data || p->program;
+}
 
 INLINE void adjust_scores_as(bool rows_across, tile t) {
     const fa_problem *p = t.sequence->problem;
@@ -117,7 +120,12 @@ INLINE void adjust_scores_as(bool rows_across, tile t) {
     scale_tile(&t, t.scores, late_scale(p));
     if (p->softcap) cap_scores(t, p->softcap);
     if (p->slopes.data) add_alibi(t, &p->slopes);
-    if (t.biased) add_bias(t);
+    if (p->program) {
+        tile copy = t;  // so that `t` itself can stay in registers
+        run_program(&copy);
+    } else if (t.biased) {
+        add_bias(t);
+    }
     if (rows_across && t.bias_is_late) {
         tile copy = t;  // so that `t` itself can stay in registers
         add_late_bias(&copy);

@@ -7,7 +7,9 @@
 | `_evaluate` | A function of one pair, on blocks of pairs |
 | `_blocks`, `_compiled` | A `BlockMask` as a `Mask`: eagerly, and within a compiled graph |
 | `_reuse`, `_snapshot` | Whether the last conversion, and a `BlockMask`'s own lists, still hold |
-| `_scores` | Attention with a `score_mod`, one block of queries at a time |
+| `_hoist`, `_reach` | The parts of a `score_mod` that are linear in size, as tables |
+| `_lower`, `_rules` | The rest, as a program for the kernels |
+| `_fused`, `_scores` | Attention with a `score_mod`: in the kernels, or else in PyTorch |
 """
 
 from ._attention import flex_attention

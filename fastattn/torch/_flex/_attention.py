@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +11,16 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from ..._mask import Mask
 from .._arguments import convert, flag
-from .._bypass import outside_graphs
+from .._bypass import is_transformed, outside_graphs
 from .._dispatch import attend, autocast
-from .._kernel import FLOATS, sums_type
+from .._kernel import FLOATS, result_type, sums_type
 from . import _compiled, _reuse
 from ._blocks import Sizes
 from ._evaluate import Mod
-from ._scores import attend_by_blocks
+from ._fused import attend_fused
+from ._scores import attend_by_blocks, sample
+from ._snapshot import guard
+from ._trace import trace_score_mod
 
 _WHOLE_BLOCK = (1 << 30, 1 << 30)  # the BLOCK_SIZE of a BlockMask that fits any length
 
@@ -43,9 +46,9 @@ def flex_attention(
         ``(B, H, L, D)``, ``(B, Hkv, S, D)`` and ``(B, Hkv, S, Dv)``. The last two may have one
         batch entry for all.
     score_mod : callable, optional
-        ``score_mod(score, b, h, q_idx, kv_idx)`` returns one pair's new score. PyTorch evaluates it
-        on blocks of queries, which is slower than any option of `fastattn.torch.attention`.
-        Gradients also reach the tensors that it reads.
+        ``score_mod(score, b, h, q_idx, kv_idx)`` returns one pair's new score. It runs inside the
+        kernels, or else in PyTorch, with a log line that says why. Gradients also reach the
+        tensors that it reads.
     block_mask : BlockMask or Mask, optional
         A `BlockMask` is converted on first use, and again when it or anything that its `mask_mod`
         reads has changed.
@@ -111,22 +114,54 @@ def _attend(
     if torch.is_autocast_enabled("cpu"):
         q, k, v = autocast(q), autocast(k), autocast(v)
 
+    order = "tokens_first" if tokens_first else "contiguous"
     largest = None
     if (score_mod is None or 0 in sizes[:2]) and not with_max:
         options = options if mask is None else {**options, "mask": mask}
-        order = "tokens_first" if tokens_first else "contiguous"
         results = attend(q, k, v, options, order, with_lse)
         out, lse = results if with_lse else (results, None)
     else:
         scale = options.get("scale", max(q.shape[3], 1) ** -0.5)
-        out, lse, *rest = attend_by_blocks(q, k, v, score_mod, mask, scale, with_max)
+        out, lse, *rest = _attend_modified(q, k, v, score_mod, mask, scale, order, with_max)
         largest = rest[0] if with_max else None
-        if tokens_first:
-            out = out.transpose(1, 2).contiguous().transpose(1, 2)
     if out.dtype == q.dtype:
         return out, lse, largest
     lse, largest = (x if x is None else x.to(sums_type(q.dtype)) for x in (lse, largest))
     return out.to(q.dtype), lse, largest
+
+
+def _attend_modified(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    score_mod: Mod | None,
+    mask: Mask | None,
+    scale: float,
+    order: str,
+    with_max: bool,
+) -> Sequence[Tensor]:
+    """Return the result, the log-sum-exp and, `with_max`, each row's largest score."""
+    sizes = q.shape[0], q.shape[1], q.shape[2], k.shape[2]
+    dtype = sums_type(result_type(q, k, v))
+    graph, results = None, None
+    if score_mod is not None and 0 not in sizes and not torch.compiler.is_compiling():
+        score_mod = graph = trace_score_mod(score_mod, dtype, q.device)
+        results = None if with_max else attend_fused(q, k, v, graph, mask, scale, order)
+    is_replayed = results is None
+    if results is None:
+        out, *rest = attend_by_blocks(q, k, v, score_mod, mask, scale, with_max)
+        if order == "tokens_first":
+            out = out.transpose(1, 2).contiguous().transpose(1, 2)
+        results = out, *rest
+
+    def read() -> list[Tensor]:
+        assert graph is not None
+        unseen = sample(graph, mask, sizes, dtype) if graph.is_opaque and is_replayed else []
+        return [*graph.tensors.values(), *unseen]
+
+    if graph is not None and not (q.is_meta or is_transformed()):
+        guard(results, read)
+    return results
 
 
 _attend_outside_graph = outside_graphs(_attend)

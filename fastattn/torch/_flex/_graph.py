@@ -41,9 +41,31 @@ class Node(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     operands: list[int]  # the numbers of the `Ref`s in `args` and `kwargs`
+    sources: list[int]  # those of them whose values count, and not only their types and shapes
     results: list[int]  # the numbers of the tensors that it returned
     has_grad: bool  # False under `no_grad`
     autocast: torch.dtype | None
+
+    @property
+    def name(self) -> str:
+        """The function's name, if it is one of PyTorch's own."""
+        module = getattr(self.function, "__module__", None) or "torch"
+        is_own = module.partition(".")[0] == "torch" and not _private.is_custom_operator(
+            self.function
+        )
+        return getattr(self.function, "__name__", "") if is_own else ""
+
+    @property
+    def title(self) -> str:
+        """What to call it in a message."""
+        is_class = self.args and isinstance(self.args[0], type)  # an `autograd.Function`
+        function = self.args[0] if is_class else self.function
+        return getattr(function, "__name__", type(function).__name__)
+
+    @property
+    def writes(self) -> bool:
+        """Whether it changes an operand."""
+        return writes(self.name, self.kwargs)
 
     def arguments(self, values: dict[int, Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return `args` and `kwargs`, with a tensor for each `Ref`."""
@@ -57,6 +79,7 @@ class Graph:
     nodes: list[Node]
     tensors: dict[int, Tensor]  # what the function read, by number
     depends: list[int]  # for each value
+    examples: list[Tensor]  # for each value, one of its type and shape
     output: int
     #: Equal for two graphs that do the same to their tensors, unless they are opaque.
     signature: list[Any]
@@ -74,7 +97,7 @@ class Graph:
     def stays_finite(self) -> bool:
         """Whether every value and slope is finite at every pair that has a finite score."""
         for node in self.nodes:
-            name = getattr(node.function, "__name__", "")
+            name = node.name
             numbers = [x for x in (*node.args, *node.kwargs.values()) if type(x) in (int, float)]
             is_bounded = name in _BOUNDED or (
                 name == "div" and any(numbers) and node.args[-1] in numbers
@@ -125,6 +148,15 @@ def apply(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             indices = [torch.tensor(x, device="cpu") if type(x) is int else x for x in items]
             return torch.ops.aten.index.Tensor(table, indices)
     return function(*args, **kwargs)
+
+
+def writes(name: str, kwargs: dict[str, Any]) -> bool:
+    """Tell whether a call of PyTorch's function of this name changes a tensor."""
+    if name in ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"):
+        return True
+    return (
+        (name[-1:] == "_" and name[-2:] != "__") or "out" in kwargs or bool(kwargs.get("inplace"))
+    )
 
 
 def _fill(x: Any, values: dict[int, Tensor]) -> Any:

@@ -1,4 +1,4 @@
-"""Attention with a `score_mod`, on one block of queries at a time.
+"""Attention with a `score_mod` that the kernels cannot run, on one block of queries at a time.
 
 PyTorch makes and modifies a block's scores, and the kernels take them as a bias. The backward pass
 makes them again, so only one block's exist at a time.
@@ -15,15 +15,12 @@ from torch.utils.checkpoint import checkpoint
 
 from ..._mask import Mask
 from ..._mask_lines import read_columns
-from .. import _private
 from .._bypass import is_transformed
 from .._dispatch import attend, check_tensors
 from .._kernel import result_type, sums_type
 from ._blocks import Sizes
 from ._evaluate import Mod, modified_scores, without_autocast
 from ._graph import Graph
-from ._snapshot import checksum
-from ._trace import trace_score_mod
 
 _BLOCK_SCORES = 1 << 20  # what a block aims for, so that its temporary arrays stay in the cache
 _TRACED_BLOCK_SCORES = 1 << 24  # a traced graph has a copy of the code for each block
@@ -129,36 +126,13 @@ def _block(
     return *results, seen.amax(-1) if S else seen.new_full((B, H, L), -torch.inf)
 
 
-def _guard(results: list[Tensor], graph: Graph, mask: Mask | None, sizes: Sizes) -> None:
-    """Make the backward pass raise if it would not compute the same scores."""
+def sample(graph: Graph, mask: Mask | None, sizes: Sizes, dtype: torch.dtype) -> list[Tensor]:
+    """Try each head's last query on fixed scores: what an opaque node reads shows only so."""
     B, H, L, S = sizes
-    dtype = results[0].dtype
-
-    def sample() -> list[Tensor]:
-        """What an opaque node reads shows only in its results: try each head's last query."""
-        if not graph.is_opaque:
-            return []
-        q = torch.ones(B, H, 1, 1, dtype=dtype, device="cpu")
-        k = torch.linspace(-3, 3, S, dtype=dtype, device="cpu").view(S, 1).expand(B, 1, S, 1)
-        with torch.no_grad(), without_autocast():
-            return list(_block(q, k, k, (0, 0, L - 1), graph, mask, 1.0, False))
-
-    def state() -> list[object]:
-        with _private.unwatched():
-            return [checksum(x) for x in (*graph.tensors.values(), *sample())]
-
-    def check(_: Tensor) -> None:
-        if state() != before:
-            raise RuntimeError(
-                "something that score_mod reads was modified by an inplace operation before the "
-                "backward pass, which needs it"
-            )
-
-    needing = [x for x in results if x.requires_grad]
-    if needing and (graph.tensors or graph.is_opaque):
-        before = state()
-        for x in needing:
-            x.register_hook(check)  # type: ignore[no-untyped-call]
+    q = torch.ones(B, H, 1, 1, dtype=dtype, device="cpu")
+    k = torch.linspace(-3, 3, S, dtype=dtype, device="cpu").view(S, 1).expand(B, 1, S, 1)
+    with torch.no_grad(), without_autocast():
+        return list(_block(q, k, k, (0, 0, L - 1), graph, mask, 1.0, False))
 
 
 def _steps(B: int, Hkv: int, group: int, L: int, S: int) -> tuple[int, int, int]:
@@ -190,11 +164,8 @@ def attend_by_blocks(
 
     if q.is_meta:
         mask = None  # which changes no shape
-    if score_mod is not None and 0 not in (B, H, L, S) and not torch.compiler.is_compiling():
-        score_mod = trace_score_mod(score_mod, q.dtype, q.device)
     run: Any = _block
-    repeats = torch.is_grad_enabled() and not is_transformed()  # torch.func has no checkpoints
-    if repeats:
+    if torch.is_grad_enabled() and not is_transformed():  # torch.func has no checkpoints
         run = functools.partial(checkpoint, _block, use_reentrant=False)
 
     def join(parts: list[Any], axis: int) -> list[Tensor]:
@@ -218,7 +189,4 @@ def attend_by_blocks(
     with without_autocast():
         splits = [torch.split(x.expand(B, -1, -1, -1), entries) for x in (q, k, v)]
         parts = zip(*splits, strict=True)
-        results = join([by_heads(n * entries, *x) for n, x in enumerate(parts)], 0)
-    if repeats and isinstance(score_mod, Graph) and not q.is_meta:
-        _guard(results, score_mod, mask, (B, H, L, S))
-    return results
+        return join([by_heads(n * entries, *x) for n, x in enumerate(parts)], 0)

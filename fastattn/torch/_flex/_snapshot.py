@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -48,10 +48,30 @@ class Snapshot:
         )
 
 
-def checksum(x: Tensor) -> tuple[int, int]:
+def _checksum(x: Tensor) -> tuple[int, int]:
     """Return what changes when `x` is written, also through `.data` or NumPy, without a copy."""
     data = _distinct_elements(x).reshape(-1).view(np.uint8) if _is_readable(x) else _NO_BYTES
     # Sums of words are several times as quick as a CRC. One for each column keeps some order.
     whole = len(data) - len(data) % (8 * _COLUMNS)
     sums = data[:whole].view(np.uint64).reshape(-1, _COLUMNS).sum(0).data if whole else b""
     return _private.write_count(x), zlib.crc32(data[whole:].data, zlib.crc32(sums))
+
+
+def guard(results: Iterable[Tensor], read: Callable[[], list[Tensor]]) -> None:
+    """Make a backward pass through these results raise, if `read` then gives other contents."""
+
+    def state() -> list[tuple[int, int]]:
+        with _private.unwatched():
+            return [_checksum(x) for x in read()]
+
+    def check(_: Tensor) -> None:
+        if state() != before:
+            raise RuntimeError(
+                "something that score_mod reads was modified by an inplace operation before the "
+                "backward pass, which needs it"
+            )
+
+    needing = [x for x in results if x.requires_grad]
+    before = state() if needing else []
+    for x in needing if before else ():
+        x.register_hook(check)  # type: ignore[no-untyped-call]

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _private
 from ._evaluate import Mod, one_value, without_autocast
-from ._graph import BATCH, HEAD, KEY, QUERY, SCORE, Graph, Node, Ref, apply, tensors_in
+from ._graph import BATCH, HEAD, KEY, QUERY, SCORE, Graph, Node, Ref, apply, tensors_in, writes
 
 _NUMBERS = frozenset((bool, int, float, complex))
 _IMMUTABLE = (str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
@@ -27,7 +27,6 @@ _IMMUTABLE = (str, type(None), type(...), torch.dtype, torch.device, torch.memor
 _FACTORIES = frozenset(
     ("new_zeros", "new_ones", "new_full", "new_tensor", "zeros_like", "ones_like", "full_like")
 )
-_WRITERS = frozenset(("__setitem__", "__iand__", "__ior__", "__ixor__"))  # and names like `add_`
 
 
 # Running an operation under `vmap` takes longer than recording it, and only its result's type is
@@ -65,17 +64,24 @@ def _trace(name: str, mod: Mod, first: dict[int, Tensor]) -> Graph:
     finally:
         _private.exit_vmap()
     if tracer.has_gap:
-        return _as_one_node(mod, list(arguments))
-    parts = tracer.nodes, tracer.tensors, tracer.depends, output, [*tracer.signature, output]
+        return _as_one_node(mod, list(arguments), [*stand_ins, result])
+    parts = (
+        tracer.nodes,
+        tracer.tensors,
+        tracer.depends,
+        tracer.values,
+        output,
+        [*tracer.signature, output],
+    )
     return Graph(*parts, tracer.is_opaque, tracer.has_numbers)
 
 
-def _as_one_node(mod: Mod, depends: list[int]) -> Graph:
+def _as_one_node(mod: Mod, depends: list[int], examples: list[Tensor]) -> Graph:
     """Serve a function that does some of its work unseen, as in TorchScript or a nested `vmap`."""
     count = len(depends)
     operands = list(range(count))
-    node = Node(mod, tuple(map(Ref, operands)), {}, operands, [count], True, None)
-    return Graph([node], {}, [*depends, sum(depends)], count, [], True, True)
+    node = Node(mod, tuple(map(Ref, operands)), {}, operands, operands, [count], True, None)
+    return Graph([node], {}, [*depends, sum(depends)], examples, count, [], True, True)
 
 
 class _Tracer(TorchFunctionMode):
@@ -88,14 +94,14 @@ class _Tracer(TorchFunctionMode):
         self.signature: list[Any] = []
         self.is_opaque = self.has_numbers = self.has_gap = False
         self._level = level
-        self._values = list(stand_ins)  # by number. Holding them keeps their ids apart.
+        self.values = list(stand_ins)  # by number. Holding them keeps their ids apart.
         self._numbers = {id(x): number for number, x in enumerate(stand_ins)}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if not (self._varies(args) or self._varies(kwargs.values())):
-            if name in _WRITERS or (name[-1:] == "_" and name[-2:] != "__") or "out" in kwargs:
+            if writes(name, kwargs):
                 self._copy_before_write(kwargs.get("out", args[:1]))
             return func(*args, **kwargs)
         if name == "__get__" and not isinstance(attribute := func(*args), Tensor):
@@ -108,9 +114,10 @@ class _Tracer(TorchFunctionMode):
         outline = [func, autocast, torch.get_default_dtype(), *kwargs]
         frozen = self._freeze(args, operands, outline)
         named = {key: self._freeze(x, operands, outline) for key, x in kwargs.items()}
-        node = Node(func, frozen, named, operands, [], torch.is_grad_enabled(), autocast)
+        sources = operands[:1] if name in ("to", "type_as") else operands[name in _FACTORIES :]
+        node = Node(func, frozen, named, operands, sources, [], torch.is_grad_enabled(), autocast)
         key = tuple(outline)
-        self.signature += key, operands
+        self.signature += key, tuple(operands)
 
         if not self.is_opaque and (dtype := _SCALAR_RESULTS.get(key)):
             result = _private.add_batch_dim(_zero(dtype), 0, self._level)
@@ -127,7 +134,7 @@ class _Tracer(TorchFunctionMode):
                 _SCALAR_RESULTS[key] = result.dtype
 
         depends = 0
-        for number in operands[name in _FACTORIES :]:
+        for number in sources:
             depends |= self.depends[number]
         for x in tensors:
             node.results.append(self._add(x, depends))
@@ -142,7 +149,7 @@ class _Tracer(TorchFunctionMode):
         with torch.no_grad(), _private.without_dispatch_modes():
             # The stand-ins' pair may be hidden, and index out of range or divide by zero there.
             for fill in torch.clone, torch.zeros_like, torch.ones_like:
-                values = {n: fill(self._values[n]) for n in node.operands if n not in self.tensors}
+                values = {n: fill(self.values[n]) for n in node.operands if n not in self.tensors}
                 try:
                     return apply(node.function, *node.arguments(self.tensors | values))
                 except (IndexError, RuntimeError) as error:
@@ -168,8 +175,8 @@ class _Tracer(TorchFunctionMode):
         return number
 
     def _add(self, x: Tensor, depends: int) -> int:
-        number = self._numbers[id(x)] = len(self._values)
-        self._values.append(x)
+        number = self._numbers[id(x)] = len(self.values)
+        self.values.append(x)
         self.depends.append(depends)
         return number
 
