@@ -1,6 +1,6 @@
 """Builds the C core without Python, in several ways, and runs the self-test on each build.
 
-docs/platforms.md lists the checks and the tools that they need.
+CONTRIBUTING.md lists the checks and the tools that they need.
 """
 
 from __future__ import annotations
@@ -32,19 +32,23 @@ PLAIN_LOOPS = ("-O1", "-Dalways_inline=unused", "-D_Pragma(x)=", "-Wno-builtin-m
 DEBUG = (*PLAIN_LOOPS, "-DFA_DEBUG", "-gline-tables-only", "-fno-sanitize-recover=all")
 MEMORY = (*DEBUG, "-fsanitize=address,undefined")
 STATIC = ("-static", "-Wl,--no-warnings")  # about dlopen, which the test never reaches
-WRAP_ALLOCATOR = "-Wl,--wrap=malloc,--wrap=calloc,--wrap=free"
+WRAPPED = "-Wl,--wrap=malloc,--wrap=calloc,--wrap=free,--wrap=fa_cpu_features"
 
 ARM_GCC = ("aarch64-linux-gnu-gcc",)
 ZIG = (sys.executable, "-m", "ziglang", "cc")
 
 CPU_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
-NEEDS_BOCHS = not {"avx512dq", "avx512bw", "avx512vl", "avx512_vnni"} <= CPU_FLAGS
-STAND_INS = (
-    *("-include", str(HERE / "emulator/stand_ins.h")),
-    *["-DFA_STAND_IN_BF16"] * (NEEDS_BOCHS or "avx512_bf16" not in CPU_FLAGS),
-    *["-DFA_STAND_IN_AVX_VNNI"] * (NEEDS_BOCHS or "avx_vnni" not in CPU_FLAGS),
-    *["-DFA_ANY_FLOAT16_TIE"] * NEEDS_BOCHS,
-)
+_AVX512 = {"avx512dq", "avx512bw", "avx512vl"}
+#: The newer x86 kernels: the flags that they need, and how many problems Bochs gets.
+NEWER_X86 = {
+    "avx2_vnni_float32": ({"avx_vnni"}, 3),
+    "avx512_float32": (_AVX512, 3),
+    "avx512_float64": (_AVX512, 2),
+    "avx512_vnni_float32": (_AVX512 | {"avx512_vnni"}, 3),
+    "avx512_bf16_float32": (_AVX512 | {"avx512_vnni", "avx512_bf16"}, 10),
+    "amx_float32": (_AVX512 | {"avx512_vnni", "avx512_bf16", "amx_bf16"}, 10),
+}
+EMULATED = {name: count for name, (needs, count) in NEWER_X86.items() if needs - CPU_FLAGS}
 
 Commands = Sequence[Sequence[object]]
 
@@ -54,8 +58,10 @@ def natively(commands: Commands) -> None:
         run(*command)
 
 
-def on_avx512(commands: Commands) -> None:
-    (bochs.run if NEEDS_BOCHS else natively)(commands)
+def on_newer_x86(commands: Commands) -> None:
+    natively([command for command in commands if command[-1] not in EMULATED])
+    if emulated := [command for command in commands if command[-1] in EMULATED]:
+        bochs.run(emulated)
 
 
 def on_arm(commands: Commands) -> None:
@@ -79,28 +85,20 @@ class Build:
     callers: int = 1
 
 
-# The targets that only add a gemm share the rest of their code with another.
-AVX512 = ("avx512_float32", "avx512_float64", "avx512_vnni_float32", "avx512_bf16_float32")
-FEW = 3 if NEEDS_BOCHS else 100  # problems
+NATIVE = {name: 200 for name in NEWER_X86 if name not in EMULATED}
 CHECKS: dict[str, tuple[Callable[[Commands], None], list[Build]]] = {
     "memory": (
         natively,
-        [Build(("clang",), MEMORY + STAND_INS, {"avx2_float32": 200, "avx2_float64": 100})],
+        [Build(("clang",), MEMORY, {"avx2_float32": 200, "avx2_float64": 100})],
     ),
     "threads": (
         natively,
         [Build(("clang",), (*DEBUG, "-fsanitize=thread"), {"generic_float32": 60}, callers=2)],
     ),
-    "avx512": (
-        on_avx512,
-        [
-            Build(
-                ("gcc",),
-                RELEASE + STAND_INS,
-                dict.fromkeys((*AVX512, "avx2_vnni_float32"), 2 * FEW),
-            ),
-            Build(("clang",), MEMORY + STAND_INS, {"avx512_vnni_float32": FEW}),
-        ],
+    "amx": (
+        on_newer_x86,
+        [Build(("gcc",), RELEASE, NATIVE | EMULATED)]
+        + [Build(("clang",), MEMORY, dict.fromkeys(NATIVE, 100))] * bool(NATIVE),
     ),
     "neon": (
         on_arm,
@@ -152,7 +150,7 @@ def link(build: Build, folder: Path, jobs: int) -> Path:
 
     objects = each(compile_unit, units, jobs)
     if build.problems:
-        run(*build.compiler, "-r", "-nostdlib", WRAP_ALLOCATOR, *objects, "-o", folder / "core.o")
+        run(*build.compiler, "-r", "-nostdlib", WRAPPED, *objects, "-o", folder / "core.o")
         rest = [f"-I{CORE}", folder / "core.o", *sorted(HERE.glob("*.c"))]
         rest += [f"-Wl,--defsym=fa_{name}=0" for name in idle]
     else:

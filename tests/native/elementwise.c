@@ -25,18 +25,6 @@ static double hard_number(fa_type type) {
            (1 + (double)between(-1, 1) * 1e-15);
 }
 
-// Bochs 2.7 does not round float16's ties to even. There, and only on a tie, either side will do.
-static double tie_slack(fa_type type, double x) {
-#ifdef FA_ANY_FLOAT16_TIE
-    double other = 2 * x - round_to(type, x);
-    if (type == FA_FLOAT16 && isfinite(other) && round_to(type, other) == other)
-        return 2 * fabs(other - x);
-#endif
-    (void)type;
-    (void)x;
-    return 0;
-}
-
 void test_copy(fa_type arithmetic) {
     fa_type from, to;
     do {
@@ -70,7 +58,7 @@ void test_copy(fa_type arithmetic) {
         }
         overflows |= isfinite(x) && isinf(round_to(to, x));
         char *at = element(&p.to, &s.batch, entry, head, (int64_t)start + row, column);
-        expect(&p.to, at, round_to(to, x), tie_slack(to, x));
+        expect(&p.to, at, round_to(to, x), 0);
     }
     run_and_check(copy, &p, &p.runner);
     p.refuse_overflow = true;

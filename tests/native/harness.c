@@ -12,6 +12,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "runtime/cpu.h"
+
 typedef struct {
     char *at;
     double value, error;
@@ -71,6 +73,9 @@ void report_crashes(void) {
                 (uint64_t)newest->seed);
     _Exit(status != 0);
 }
+
+// Wrapped too: the 16-bit products are tested on CPUs that gain nothing from them, too.
+unsigned __wrap_fa_cpu_features(void) { return fa_cpu_features() | FA_FAST_INT16; }
 
 void begin_test(const char *name, uint64_t seed) {
     test.name = name;

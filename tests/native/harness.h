@@ -66,6 +66,24 @@ void run_once(fa_status (*call)(const void *), const void *problem, fa_status wa
 // The largest error that this thread has seen, as a fraction of what was allowed.
 double worst_error(void);
 
+// kernel_sets.c
+typedef struct {
+    const char *name;
+    bool is_base;  // it has kernels of its own; the others only add gemms to those of a base
+    bool serves_low, serves_high;  // with gemms of its own
+    bool has_bfloat16;             // products, for calls whose q, k and v all have that type
+    bool rounds_to_odd;            // in the sums of those products
+} kernel_set;
+
+const kernel_set *selected_set(void);
+
+// selftest.c
+void test_bfloat16(fa_type arithmetic);
+
+// amx.c
+void test_refused_tiles(fa_type arithmetic);
+void test_foreign_tiles(fa_type arithmetic);
+
 // patterns.c
 typedef enum {
     BLOCKS,
@@ -108,8 +126,14 @@ bool pattern_keeps(const pattern *p, int64_t plane, int64_t row, int64_t key);
 // Draws a pattern over an array's rows and columns, and puts `hidden` where it keeps nothing.
 fa_array with_pattern(fa_array array, shape s, double hidden);
 
-// problems.c. A tiled problem has small heads, several tiles each way, and many masks.
-fa_problem random_problem(fa_type arithmetic, bool tiled);
+// problems.c
+typedef enum {
+    ANY_PROBLEM,
+    TILED_PROBLEM,     // small heads, several tiles each way, and many masks
+    BFLOAT16_PROBLEM,  // for bfloat16 products, and small enough for an emulator
+} problem_style;
+
+fa_problem random_problem(fa_type arithmetic, problem_style style);
 // The same problem, with copies of its keys and values in shuffled pages.
 fa_problem in_pages(fa_problem p);
 void add_results(fa_problem *p, bool for_backward);
@@ -131,8 +155,7 @@ typedef struct {
 
 sequence sequence_of(const fa_problem *p, int64_t entry);
 bool is_visible(const fa_problem *p, const sequence *s, int64_t head, int64_t query, int64_t key);
-// `weight_error` is the relative rounding error of a weight as it multiplies a value.
-void expect_forward(const fa_problem *p, double weight_error);
+void expect_forward(const fa_problem *p);
 void expect_backward(const fa_problem *p);
 
 // precision.c

@@ -1,9 +1,7 @@
 // The lower precisions, held to their ceilings against the exact kernel, which reference.c checks.
 #include <math.h>
-#include <string.h>
 
 #include "harness.h"
-#include "runtime/kernel_sets.h"
 
 // What the queries, keys and values look like.
 typedef enum {
@@ -158,19 +156,17 @@ static void check_precision(const fa_problem *exact, fa_precision precision, kin
     if (!(error <= ceiling * size && lse_error <= ceiling))
         fail("the error is %.3g, and that of lse %.3g, with a ceiling of %g", error / size,
              lse_error, ceiling);
-    if (error == 0 && how < HOSTILE) fail("the result is exact, so no integers were tested");
+    if (error == 0 && how < HOSTILE) fail("the result is exact, so no other gemm was tested");
 }
 
 void test_precision(fa_type arithmetic) {
-    const char *target = fa_selected_target();
-    if (arithmetic != FA_FLOAT32 || !strcmp(target, "generic")) return;
-    bool has_int16 = !strncmp(target, "avx2", 4) || strstr(target, "vnni");
-    if (fa_integer_bits(FA_LOW) != 8 || fa_integer_bits(FA_HIGH) != 16 * has_int16)
-        fail("a precision lacks the integers that this test is for");
+    const kernel_set *set = selected_set();
+    if (arithmetic != FA_FLOAT32 || !set->serves_low) return;
     kind how = (kind)between(0, KINDS - 1);
     fa_problem p = problem_for_integers(how);
     p.out = new_dense_array(FA_FLOAT32, (shape){{0}, p.heads, p.queries, p.value_features});
     p.lse = new_dense_array(FA_FLOAT32, (shape){{0}, p.heads, p.queries, 1});
     run_once(forward, &p, FA_OK);
-    check_precision(&p, has_int16 && one_in(2) ? FA_HIGH : FA_LOW, how);
+    check_precision(&p, FA_LOW, how);
+    if (set->serves_high) check_precision(&p, FA_HIGH, how);
 }

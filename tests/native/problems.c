@@ -5,13 +5,14 @@
 #include "harness.h"
 
 // In multiply-adds: enough for several threads, and little enough for an emulator.
-enum { MOST_WORK = 5000000, MOST_TILED_WORK = 2000000 };
+static const int64_t MOST_WORK[] = {
+    [ANY_PROBLEM] = 5000000, [TILED_PROBLEM] = 2000000, [BFLOAT16_PROBLEM] = 1000000};
 
 static int64_t feature_count(void) {
     return one_in(12) ? between(129, 300) : one_in(2) ? between(1, 70) : 8 * between(1, 12);
 }
 
-static void choose_sizes(fa_problem *p, bool additive, bool tiled) {
+static void choose_sizes(fa_problem *p, bool additive, problem_style style) {
     p->batch.axes = (int)between(0, 2);
     for (int axis = 0; axis < p->batch.axes; axis++) p->batch.sizes[axis] = between(1, 3);
     p->kv_heads = additive ? 1 : between(1, 3);
@@ -29,7 +30,11 @@ static void choose_sizes(fa_problem *p, bool additive, bool tiled) {
     const int64_t *range = ranges[between(0, sizeof ranges / sizeof *ranges - 1)];
     p->queries = between(range[0], range[1]);
     p->keys = between(range[2], range[3]);
-    if (tiled) {
+    if (style == BFLOAT16_PROBLEM) {
+        p->queries = one_in(5) ? between(4, 20) : between(17, 100);
+        p->keys = 1 + any_edge(one_in(8) ? 2500 : 400);
+    }
+    if (style == TILED_PROBLEM) {
         p->features = between(1, 20);
         p->value_features = between(1, 20);
         p->queries = 1 + any_edge(one_in(4) ? 20 : 200);
@@ -38,7 +43,7 @@ static void choose_sizes(fa_problem *p, bool additive, bool tiled) {
 
     while (entries_of(&p->batch) * p->heads * p->queries * p->keys *
                (p->features * (additive ? 8 : 1) + p->value_features + 12) >
-           (tiled ? MOST_TILED_WORK : MOST_WORK)) {
+           MOST_WORK[style]) {
         int64_t choice = between(0, 9);
         int64_t *last = &p->batch.sizes[p->batch.axes ? p->batch.axes - 1 : 0];
         if (choice < 2 && *last > 1) --*last;
@@ -174,19 +179,21 @@ static fa_type result_type(const fa_problem *p) {
     return same && p->arithmetic == FA_FLOAT32 ? p->q.type : p->arithmetic;
 }
 
-fa_problem random_problem(fa_type arithmetic, bool tiled) {
+fa_problem random_problem(fa_type arithmetic, problem_style style) {
+    bool tiled = style == TILED_PROBLEM, narrow = style == BFLOAT16_PROBLEM;
     fa_problem problem = {.arithmetic = arithmetic}, *p = &problem;
-    bool additive = one_in(tiled ? 30 : 10), weights = one_in(tiled ? 16 : 8);
+    bool additive = !narrow && one_in(tiled ? 30 : 10), weights = !narrow && one_in(tiled ? 16 : 8);
     bool packed = !additive && !weights && one_in(tiled ? 16 : 5);
-    choose_sizes(p, additive, tiled);
+    choose_sizes(p, additive, style);
     if (packed) {
         p->batch = (fa_batch){1, {between(1, 6)}};
         p->query_starts = cut(p->queries, p->batch.sizes[0]);
         p->key_starts = cut(p->keys, p->batch.sizes[0]);
     }
 
-    bool mixed = one_in(4);
+    bool mixed = !narrow && one_in(4);
     fa_type type = arithmetic == FA_FLOAT64 ? arithmetic : operand_type(arithmetic);
+    if (narrow) type = FA_BFLOAT16;
     fa_array *operands[] = {&p->q, &p->k, &p->v};
     for (int i = 0; i < 3; i++) {
         shape s = by_token(p, i ? p->kv_heads : p->heads, i ? p->keys : p->queries,
@@ -198,7 +205,7 @@ fa_problem random_problem(fa_type arithmetic, bool tiled) {
     p->scale = (one_in(4) ? uniform(-4, 4) : 1) / sqrt((double)p->features);
     if (tiled && !packed && one_in(2))
         choose_one_pattern(p);
-    else
+    else if (!narrow || !one_in(3))
         choose_visibility(p, tiled);
     if (additive) {
         p->additive = random_array(any_float_type(), (shape){{0}, 1, 1, p->features}, -1, 1);

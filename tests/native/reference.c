@@ -9,6 +9,13 @@
 
 enum { ROUNDINGS = 4 };
 
+// Denormal numbers may count as zero: always in tiles, and elsewhere by the core's float state.
+#define DENORMALS_AS_ZERO 1e-33
+// The relative error of the exponential of weights that are then rounded to bfloat16.
+#define ROUGH_EXPONENTIAL 1.1e-4
+// Rounding to odd errs by up to a whole last place, twice as much as rounding to nearest.
+#define ROUND_TO_ODD 2
+
 static double read(const fa_problem *p, const fa_array *array, int64_t entry, int64_t head,
                    int64_t row, int64_t column, double otherwise) {
     if (!array->data) return otherwise;
@@ -88,7 +95,10 @@ typedef struct {
     double *q, *k, *v, *d_out, *additive;
     visible_key *keys;
     int64_t count;
-    double lse, sink_weight, error, weight_error;
+    double lse, sink_weight, error;
+    // With bfloat16 products: the relative error of a weight, or of a score's gradient, as a
+    // factor.
+    double factor_error;
     sum *row_sums, *dk, *dv;
 } workspace;
 
@@ -143,12 +153,14 @@ static void weigh_keys(workspace *w) {
     w->lse = top + log(total);
     w->sink_weight = total ? exp(sink - top) / total : 0;
     w->error = ROUNDINGS * epsilon_of(p->arithmetic) * (4 + largest);
+    if (w->factor_error && selected_set()->rounds_to_odd) w->error *= ROUND_TO_ODD;
+    if (w->factor_error) w->error += 2 * ROUGH_EXPONENTIAL;  // in a weight, and in their sum
 }
 
-// Denormal numbers may count as zero. A reference that is not finite would accept any result.
+// A reference that is not finite would accept any result.
 static void expect_sum(const fa_array *result, char *at, double value, double error) {
     if (!isfinite(value + error)) fail("the reference is %g, within %g", value, error);
-    expect(result, at, value, error ? error + 1e-33 : 0);
+    expect(result, at, value, error ? error + DENORMALS_AS_ZERO : 0);
 }
 
 static void forward_row(workspace *w, int64_t row) {
@@ -163,7 +175,7 @@ static void forward_row(workspace *w, int64_t row) {
             add(&out, term, term);
         }
         expect_sum(&p->out, in_row(w, &p->out, row, c), out.value,
-                   out.size * (w->error + w->weight_error));
+                   out.size * (w->error + w->factor_error));
     }
     if (p->lse.data) expect(&p->lse, in_row(w, &p->lse, row, 0), w->lse, w->error);
 }
@@ -179,13 +191,16 @@ static void backward_row(workspace *w, int64_t row) {
         double term = w->d_out[c] * get(p->out.type, in_row(w, &p->out, row, c));
         add(&delta, term, term);
     }
+    // bfloat16 products round a wider d_out first.
+    if (p->d_out.type != FA_BFLOAT16) w->error += w->factor_error;
     for (int64_t c = 0; c < D; c++) dq[c] = (sum){0};
     for (visible_key *j = w->keys; j < w->keys + w->count; j++) {
         sum d_weight = {-delta.value, delta.size};
         for (int64_t c = 0; c < Dv; c++) {
             double kept = j->survival * w->d_out[c], term = kept * w->v[j->key * Dv + c];
             add(&d_weight, term, term);
-            add(&w->dv[j->key * Dv + c], j->weight * kept, j->weight * kept * w->error);
+            add(&w->dv[j->key * Dv + c], j->weight * kept,
+                j->weight * kept * (w->error + w->factor_error));
         }
         double d_score = j->weight * d_weight.value, error = j->weight * d_weight.size * w->error;
         if (p->d_bias.data)
@@ -197,7 +212,7 @@ static void backward_row(workspace *w, int64_t row) {
                 expect_sum(gradient, in_row(w, gradient, row, column), d_score, error);
         }
         d_score *= j->cap_slope * p->scale;
-        error *= p->scale;
+        error = fabs(error * p->scale) + fabs(d_score) * w->factor_error;
         for (int64_t c = 0; c < D; c++) {
             add(&dq[c], d_score * w->k[j->key * D + c], error * w->k[j->key * D + c]);
             add(&w->dk[j->key * D + c], d_score * w->q[c], error * w->q[c]);
@@ -221,10 +236,11 @@ static void flush_keys(const workspace *w, const fa_array *gradient, sum *sums, 
 
 #define NEW(type, count) ((type *)test_memory(sizeof(type) * (size_t)(count)))
 
-static void each_row(const fa_problem *p, void (*visit)(workspace *, int64_t),
-                     double weight_error) {
+static void each_row(const fa_problem *p, void (*visit)(workspace *, int64_t)) {
     int64_t D = p->features, Dv = p->value_features;
-    workspace w = {.p = p, .keys = NEW(visible_key, p->keys), .weight_error = weight_error};
+    workspace w = {.p = p, .keys = NEW(visible_key, p->keys)};
+    bool narrow = p->q.type == FA_BFLOAT16 && p->k.type == FA_BFLOAT16 && p->v.type == FA_BFLOAT16;
+    if (narrow && selected_set()->has_bfloat16) w.factor_error = epsilon_of(FA_BFLOAT16) / 2;
     w.q = NEW(double, D);
     w.additive = NEW(double, D);
     w.d_out = NEW(double, Dv);
@@ -252,8 +268,5 @@ static void each_row(const fa_problem *p, void (*visit)(workspace *, int64_t),
     }
 }
 
-void expect_forward(const fa_problem *p, double weight_error) {
-    each_row(p, forward_row, weight_error);
-}
-
-void expect_backward(const fa_problem *p) { each_row(p, backward_row, 0); }
+void expect_forward(const fa_problem *p) { each_row(p, forward_row); }
+void expect_backward(const fa_problem *p) { each_row(p, backward_row); }

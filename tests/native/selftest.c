@@ -5,19 +5,20 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "harness.h"
 
 static fa_status forward(const void *problem) { return fa_forward(problem); }
 static fa_status backward(const void *problem) { return fa_backward(problem); }
 
-static void check_both_passes(fa_type arithmetic, bool tiled) {
-    fa_problem p = random_problem(arithmetic, tiled);
+static void check_both_passes(fa_type arithmetic, problem_style style) {
+    fa_problem p = random_problem(arithmetic, style);
     bool plain = p.v.data && !p.additive.data;
-    bool differentiates = plain && !p.q_lengths.data && (tiled ? !one_in(4) : one_in(2));
+    bool differentiates = plain && !p.q_lengths.data && !one_in(style == ANY_PROBLEM ? 2 : 4);
     add_results(&p, differentiates);
-    bool rounds_weights = p.out.type == FA_BFLOAT16 && !strcmp(fa_selected_target(), "avx512-bf16");
-    expect_forward(&p, rounds_weights ? epsilon_of(FA_BFLOAT16) / 2 : 0);
+    expect_forward(&p);
     if (plain && !differentiates && !p.query_starts && one_in(2)) p = in_pages(p);
     run_and_check(forward, &p, &p.runner);
     if (!differentiates) return;
@@ -26,13 +27,16 @@ static void check_both_passes(fa_type arithmetic, bool tiled) {
     run_and_check(backward, &p, &p.runner);
 }
 
-static void test_attention(fa_type arithmetic) { check_both_passes(arithmetic, false); }
-static void test_tiles(fa_type arithmetic) { check_both_passes(arithmetic, true); }
+static void test_attention(fa_type arithmetic) { check_both_passes(arithmetic, ANY_PROBLEM); }
+static void test_tiles(fa_type arithmetic) { check_both_passes(arithmetic, TILED_PROBLEM); }
+void test_bfloat16(fa_type arithmetic) { check_both_passes(arithmetic, BFLOAT16_PROBLEM); }
 
 // Whatever a Mask holds, both passes end, and stay within their arrays.
 static void test_damaged_mask(fa_type arithmetic) {
-    fa_problem p = random_problem(arithmetic, one_in(2));
-    while (p.query_starts) p = random_problem(arithmetic, true);
+    fa_problem p = random_problem(arithmetic, selected_set()->has_bfloat16 ? BFLOAT16_PROBLEM
+                                              : one_in(2)                  ? ANY_PROBLEM
+                                                                           : TILED_PROBLEM);
+    while (p.query_starts) p = random_problem(arithmetic, TILED_PROBLEM);
     add_random_mask(&p, (shape){p.batch, p.heads, p.queries, p.keys});
     bool differentiates = p.v.data && !p.additive.data && !p.q_lengths.data;
     p.runner.threads = 3;
@@ -83,7 +87,14 @@ static void run(const char *name, void (*test)(fa_type), fa_type arithmetic, uin
 
 static void *call(void *argument) {
     caller *c = argument;
+    const kernel_set *set = selected_set();
     for (uint64_t seed = c->first; seed < c->end; seed += c->step) {
+        if (set->has_bfloat16) RUN(test_bfloat16, c->arithmetic, seed);
+        if (set->has_bfloat16 && seed % 8 == 2) RUN(test_damaged_mask, c->arithmetic, seed);
+        if (!set->is_base) {
+            RUN(test_precision, c->arithmetic, seed);
+            continue;
+        }
         RUN(test_attention, c->arithmetic, seed);
         RUN(test_tiles, c->arithmetic, seed);
         if (seed % 3 == 0) RUN(test_precision, c->arithmetic, seed);
@@ -108,6 +119,17 @@ static fa_type select_unit(const char *unit) {
     return strcmp(type, "_float64") ? FA_FLOAT32 : FA_FLOAT64;
 }
 
+// The answer to a request for AMX lasts, so the refusal gets a process of its own.
+static void run_with_tiles_refused(uint64_t seed) {
+    pid_t child = fork();
+    if (!child) {
+        RUN(test_refused_tiles, FA_FLOAT32, seed);
+        _Exit(0);
+    }
+    int status = -1;
+    if (child < 0 || waitpid(child, &status, 0) < 0 || status) fail("the run without AMX failed");
+}
+
 int main(int count, char **words) {
     enum { MOST_CALLERS = 8 };
     int callers = count > 4 ? atoi(words[3]) : 0;
@@ -121,6 +143,8 @@ int main(int count, char **words) {
     fa_share_small_work(true);  // or most problems would run on one thread, whatever they ask for
     for (char **unit = words + 4; *unit; unit++) {
         fa_type arithmetic = select_unit(*unit);
+        bool is_amx = !strcmp(fa_selected_target(), "amx");
+        if (is_amx) run_with_tiles_refused(first);
         caller all[MOST_CALLERS];
         for (int i = 0; i < callers; i++) {
             all[i] = (caller){.arithmetic = arithmetic, .step = (uint64_t)callers};
@@ -133,7 +157,8 @@ int main(int count, char **words) {
             pthread_join(all[i].thread, NULL);
             worst = fmax(worst, all[i].worst);
         }
-        RUN(test_interruption, arithmetic, 0);
+        if (is_amx) RUN(test_foreign_tiles, arithmetic, first);
+        if (selected_set()->is_base) RUN(test_interruption, arithmetic, 0);
         printf("%s: %" PRIu64 " problems passed, with errors up to %.2f of those allowed\n", *unit,
                problems, worst);
         fflush(stdout);

@@ -1,5 +1,5 @@
 // The emulated machine's only process besides the tests. It runs each line of /commands until one
-// fails, reports the last status on the serial console, and turns the machine off.
+// fails, reports the last status on the serial console, and resets the machine, which ends Bochs.
 #define _GNU_SOURCE
 #include <stdio.h>
 #include <string.h>
@@ -27,7 +27,7 @@ static int run(char *line) {
 
 int main(void) {
     mkdir("/proc", 0555);
-    mount("proc", "/proc", "proc", 0, NULL);  // for the sanitizers
+    mount("proc", "/proc", "proc", 0, NULL);
     FILE *commands = fopen("/commands", "r");
     int status = commands ? 0 : -1;
     char line[1024];
@@ -35,5 +35,5 @@ int main(void) {
     printf("wait status %d\n", status);
     fflush(stdout);
     tcdrain(STDOUT_FILENO);
-    return reboot(RB_POWER_OFF);
+    return reboot(RB_AUTOBOOT);
 }
