@@ -39,10 +39,13 @@ ENTRIES = {
     "dot": ("gemm/bf16_dot.c",),
     "tiles": ("gemm/bf16_amx.c",),
     "mmla": ("gemm/bf16_mmla.c",),
+    "split1": ("gemm/bf16_split.c", "-DTERMS=1"),
+    "split3": ("gemm/bf16_split.c", "-DTERMS=3"),
 }
 
 _FLOATS = ("float32", "float64")
 _INTEGERS = ("int16", "int8")
+_TILES = ("tiles", "split1", "split3")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl")
 _BF16 = (*_AVX512, "-mavx512vnni", "-mavx512bf16")
@@ -57,7 +60,7 @@ TARGETS: dict[str, dict[str, Target]] = {
         "avx512_vnni": Target("avx512", (*_AVX512, "-mavx512vnni"), _INTEGERS, ("avx512",)),
         "avx512_bf16": Target("avx512", _BF16, ("dot",), ("avx512", "avx512_vnni")),
         "amx": Target(
-            "avx512", (*_BF16, "-mamx-tile", "-mamx-bf16"), ("tiles",), ("avx512", "avx512_vnni")
+            "avx512", (*_BF16, "-mamx-tile", "-mamx-bf16"), _TILES, ("avx512", "avx512_vnni")
         ),
     },
     "aarch64": {
@@ -71,7 +74,7 @@ TARGETS: dict[str, dict[str, Target]] = {
 if os.environ.get("FASTATTN_PLAIN_TILES"):
     _PLAIN = (*_AVX2, '-DFA_TILES="../tests/native/plain_tiles.h"')
     TARGETS["x86_64"]["plain_pairs"] = Target("avx2", _AVX2, ("dot",), ("avx2",))
-    TARGETS["x86_64"]["plain_tiles"] = Target("avx2", _PLAIN, ("tiles",), ("avx2", "plain_pairs"))
+    TARGETS["x86_64"]["plain_tiles"] = Target("avx2", _PLAIN, _TILES, ("avx2", "plain_pairs"))
 
 
 def _units_of(name: str, target: Target) -> list[Unit]:

@@ -15,6 +15,9 @@ typedef struct {
     const fa_kernels *float32, *float64;
     const fa_gemm *bfloat16;  // for calls whose q, k and v all have that type
     const fa_quantized_gemm *int8, *int16;
+    // Split bfloat16 products on the unit of `bfloat16`. They replace the integers where it is
+    // granted.
+    const fa_quantized_gemm *one_term, *three_terms;
     bool int8_outruns_bfloat16;  // on long sequences
 } kernel_set;
 
@@ -25,9 +28,12 @@ extern const fa_gemm fa_avx512_bf16_dot, fa_amx_tiles, fa_plain_pairs_dot, fa_pl
 extern const fa_quantized_gemm fa_avx2_int8, fa_avx2_int16, fa_avx2_vnni_int8, fa_avx2_vnni_int16,
     fa_avx512_int8, fa_avx512_vnni_int8, fa_avx512_vnni_int16, fa_neon_int8, fa_neon_dot_int8,
     fa_neon_mm_int8;
+extern const fa_quantized_gemm fa_amx_split1, fa_amx_split3, fa_plain_tiles_split1,
+    fa_plain_tiles_split3;
 
 #define KERNELS_OF(name) .float32 = &fa_##name##_float32, .float64 = &fa_##name##_float64
 #define INTEGERS_OF(name) .int8 = &fa_##name##_int8, .int16 = &fa_##name##_int16
+#define SPLITS_OF(name) .one_term = &fa_##name##_split1, .three_terms = &fa_##name##_split3
 
 // From worst to best.
 static const kernel_set SETS[] = {
@@ -50,13 +56,13 @@ static const kernel_set SETS[] = {
 #endif
 #ifdef FA_HAS_AMX
     {"amx", FA_AVX512_VNNI | FA_AVX512_BF16 | FA_AMX, KERNELS_OF(avx512), INTEGERS_OF(avx512_vnni),
-     .bfloat16 = &fa_amx_tiles},
+     .bfloat16 = &fa_amx_tiles, SPLITS_OF(amx)},
 #endif
 #ifdef FA_HAS_PLAIN_TILES  // in a test build: the text of the last two, on AVX2
     {"plain-pairs", FA_AVX2, .prefers = FA_NEVER, KERNELS_OF(avx2), INTEGERS_OF(avx2),
      .bfloat16 = &fa_plain_pairs_dot, .int8_outruns_bfloat16 = true},
     {"plain-tiles", FA_AVX2, .prefers = FA_NEVER, KERNELS_OF(avx2), INTEGERS_OF(avx2),
-     .bfloat16 = &fa_plain_tiles_tiles},
+     .bfloat16 = &fa_plain_tiles_tiles, SPLITS_OF(plain_tiles)},
 #endif
 #ifdef FA_HAS_NEON
     {"neon", 0, KERNELS_OF(neon), .int8 = &fa_neon_int8},
@@ -109,7 +115,7 @@ const fa_kernels *fa_kernels_for(fa_type arithmetic) {
 
 static int integer_bits(const kernel_set *set, fa_precision precision) {
     if (precision == FA_LOW && set->int8) return 8;
-    return precision != FA_HIGHEST && set->int16 ? 16 : 0;
+    return precision != FA_HIGHEST && (set->int16 || set->three_terms) ? 16 : 0;
 }
 
 int fa_integer_bits(fa_precision precision) { return integer_bits(selected, precision); }
@@ -150,8 +156,12 @@ fa_gemm_choice fa_choose_gemm(const fa_problem *p, const fa_kernels *kernels,
         if (bits != 8 || !set->int8_outruns_bfloat16) return choice;
     }
     if (!bits || !suits_integers(p->features) || !suits_integers(p->value_features)) return choice;
-    choice.integers[0] = bits == 8 ? set->int8 : set->int16;
-    choice.integers[1] = bits == 8 ? set->int16 : NULL;
+    bool splits = set->one_term && is_granted(set);
+    if (splits) choice.unit = set->bfloat16->unit;
+    const fa_quantized_gemm *coarse = splits ? set->one_term : set->int8;
+    const fa_quantized_gemm *fine = splits ? set->three_terms : set->int16;
+    choice.integers[0] = bits == 8 ? coarse : fine;
+    choice.integers[1] = bits == 8 ? fine : NULL;
     return choice;
 }
 
@@ -163,5 +173,7 @@ const char *fa_arithmetic_name(fa_type type, fa_precision precision) {
     bool integers_win = bits == 8 && set->int8_outruns_bfloat16;
     if (type == FA_BFLOAT16 && set->bfloat16 && !refused && !integers_win)
         return set->bfloat16->name;
+    if (bits && set->one_term && !refused)
+        return bits == 8 ? "one bfloat16 product" : "three bfloat16 products";
     return bits == 8 ? "8-bit integers" : bits == 16 ? "16-bit integers" : set->float32->gemm->name;
 }

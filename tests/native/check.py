@@ -22,6 +22,7 @@ from emulator import bochs
 
 HERE = Path(__file__).resolve().parent
 CORE = HERE.parents[1] / "csrc"
+os.environ["FASTATTN_PLAIN_TILES"] = "1"  # offers the sets that `memory` needs
 TOOLS = runpy.run_path(str(CORE / "toolchain.py"))
 UNITS, run = TOOLS["UNITS"], TOOLS["run"]
 
@@ -85,11 +86,13 @@ class Build:
     callers: int = 1
 
 
+# The bfloat16 kernels' text on AVX2, so that any CPU runs it under the sanitizers.
+PLAIN = {"plain_pairs_float32": 60, "plain_tiles_float32": 60}
 NATIVE = {name: 200 for name in NEWER_X86 if name not in EMULATED}
 CHECKS: dict[str, tuple[Callable[[Commands], None], list[Build]]] = {
     "memory": (
         natively,
-        [Build(("clang",), MEMORY, {"avx2_float32": 200, "avx2_float64": 100})],
+        [Build(("clang",), MEMORY, {"avx2_float32": 200, "avx2_float64": 100} | PLAIN)],
     ),
     "threads": (
         natively,

@@ -34,11 +34,13 @@ def check_ceiling(call, precision, *, rounds=True):
         out, lse = call(precision=precision, return_lse=True)
         assert (out.dtype, out.shape) == (exact.dtype, exact.shape)
         # Each result is rounded to its type once.
-        rounding = {"float16": 2**-11, "bfloat16": 2**-8}.get(out.dtype.name, 0)
+        dtype = out.dtype.name
+        rounding = {"float16": 2**-11, "bfloat16": 2**-8}.get(dtype, 0)
         out, exact = out.astype(np.float64), exact.astype(np.float64)
         assert rms(out - exact) <= (CEILINGS[precision] + rounding) * rms(exact), target
         seen = np.isfinite(exact_lse)
         np.testing.assert_array_equal(lse[~seen], exact_lse[~seen])
         assert rms(lse[seen] - exact_lse[seen]) <= CEILINGS[precision], target
-        if rounds:
+        # Where a bfloat16 call has products of its own, it keeps them at every precision.
+        if rounds and not (dtype == "bfloat16" and _core.arithmetic(dtype, "highest") != "float32"):
             assert (lse != exact_lse).any(), f"{target} was exact throughout"

@@ -199,11 +199,13 @@ def test_an_unknown_precision_is_refused_with_the_three(wrong):
             call(precision=wrong)
 
 
-def test_show_config_names_the_integers(target, capsys):
+def test_show_config_names_the_products(target, capsys):
     fastattn.show_config()
     shown = capsys.readouterr().out
     assert target in shown
-    assert ('"low" exact' if target == "generic" else '"low" in 8-bit integers') in shown
+    tiles = "in one bfloat16 product"
+    low = {"generic": "exact", "amx": tiles, "plain-tiles": tiles}.get(target, "in 8-bit integers")
+    assert f'"low" {low}' in shown
 
 
 def test_a_target_with_newer_instructions_comes_after_the_one_without():

@@ -116,16 +116,6 @@ static void bf16_to_rows(gemm_context *c, const gemm_tile *t, const operand *tok
     add_weighted(c, t, 0, t->rows, tokens, sums, add);
 }
 
-// 2^x for x up to about 0, within 1.1e-4: a twentieth of what rounding to bfloat16 adds. It is
-// exact at integers, so a row's top weight is 1.
-INLINE void rough_exp2_each(vec x[CHAINS]) {
-    static const real terms[] = {1, 0.695424317f, 0.226307844f, 0.0782678386f};
-    vec fractions[CHAINS], powers[CHAINS];
-    UNROLLED(i, CHAINS) fractions[i] = fraction_of(x[i]);
-    POLYNOMIAL(terms, CHAINS, fractions, powers);
-    UNROLLED(i, CHAINS) x[i] = times_power_of_two(powers[i], x[i]);
-}
-
 // Writes the words of 2^(raw * rate + offset), for one vector of rows. Returns their unrounded sum.
 INLINE vec round_weights(real *to, const real *raw, ptrdiff_t stride, int keys, vec rate,
                          vec offset) {

@@ -160,8 +160,10 @@ static void softmax_block(block_scores *s) {
         arrange_words(s->weights + lane, PANEL_ROWS, BLOCK_KEYS / NUMBERS);
 }
 
+static int words_for(int count) { return grouped(count) / NUMBERS; }
+
 const fa_quantized_gemm ENTRY = {
-    .numbers = NUMBERS,
+    .words_for = words_for,
     .most_error = IN_BYTES ? MOST_INT8_SCORE_ERROR : MOST_INT16_SCORE_ERROR,
     .most_row_error = IN_BYTES ? MOST_INT8_ROW_ERROR : MOST_INT16_ROW_ERROR,
     .fewest_rows = IN_BYTES ? FEWEST_INT8_ROWS : FEWEST_INT16_ROWS,

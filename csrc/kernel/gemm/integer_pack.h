@@ -202,14 +202,6 @@ static bool quantize_queries(quantized_operand *to, packed from, int count, int 
     return true;
 }
 
-// The mean of a block's vectors, `stride` apart.
-INLINE vec block_mean(const real *at, ptrdiff_t stride) {
-    vec sums[4] = {splat(0), splat(0), splat(0), splat(0)};
-    for (int key = 0; key < BLOCK_KEYS; key += 4)
-        UNROLLED(i, 4) sums[i] += load(at + (key + i) * stride);
-    return ((sums[0] + sums[1]) + (sums[2] + sums[3])) * splat(1.0f / BLOCK_KEYS);
-}
-
 // Puts steps into the form that `scaling` asks for. `largest_step` is the same in all lanes.
 INLINE void share_unit(quantized_operand *to, int count, vec largest_step) {
     to->unit = IS_SHORT ? largest_step[0] / INT16_MAX : 1;
@@ -232,13 +224,7 @@ INLINE real typical_square(vec sums, vec tops) {
 static bool quantize_keys(quantized_operand *to, packed from, int count, int features) {
     FA_ASSERT(count == BLOCK_KEYS);
     int depth = grouped(features);
-    vec mean_length = splat(0);
-    for (int c = 0; c < features; c += LANES) {
-        vec mean = block_mean(from.data + c, from.row);
-        store(to->means + c, mean);
-        mean_length = fmadd(mean, mean, mean_length);
-    }
-
+    real mean_length = find_mean_key(to, from, features);
     vec *x = (vec *)to->scratch;
     vec lengths = splat(0), longest = splat(0), steps = splat(0), coarsest = splat(0);
     vec largest_step = splat(0);  // with the sinks
@@ -260,9 +246,7 @@ static bool quantize_keys(quantized_operand *to, packed from, int count, int fea
         store(to->steps + key, step);
         not_finite |= ~is_finite(e.length);
         largest_step = maximum(largest_step, step);
-        bits is_sink = {0};
-        for (int i = 0; i < to->sink_count; i++)
-            is_sink |= (bits)(lane_numbers() == splat((real)(to->sinks[i] - key)));
+        bits is_sink = sinks_among(to, key);
         vec length = blend(is_sink, splat(0), e.length);
         step = blend(is_sink, splat(0), step);
         lengths += length;
@@ -274,9 +258,7 @@ static bool quantize_keys(quantized_operand *to, packed from, int count, int fea
 
     share_unit(to, BLOCK_KEYS, max_lanes(largest_step));
     to->key_length = typical_square(lengths, longest);
-    // Exact products round too, and more so with a large mean. Only they can repeat that rounding,
-    // so it counts as error, here as if it came from a step of 2^-23 of the mean's length.
-    real exact_step = sum_lanes(mean_length)[0] * 0x1p-46f * (real)rotation_gain(depth);
+    real exact_step = mean_length * EXACT_STEP_SQUARE * (real)rotation_gain(depth);
     to->key_step = typical_square(steps, coarsest * coarsest) + exact_step;
     return true;
 }

@@ -47,4 +47,14 @@ INLINE void regroup_a(packed a, int rows, int depth) { (void)a, (void)rows, (voi
 INLINE void regroup_b(real *b, int depth) { (void)b, (void)depth; }
 #endif
 
+// 2^x for x up to about 0, within 1.1e-4: a twentieth of what rounding to bfloat16 adds. It is
+// exact at integers, so a row's top weight is 1.
+INLINE void rough_exp2_each(vec x[CHAINS]) {
+    static const real terms[] = {1, 0.695424317f, 0.226307844f, 0.0782678386f};
+    vec fractions[CHAINS], powers[CHAINS];
+    UNROLLED(i, CHAINS) fractions[i] = fraction_of(x[i]);
+    POLYNOMIAL(terms, CHAINS, fractions, powers);
+    UNROLLED(i, CHAINS) x[i] = times_power_of_two(powers[i], x[i]);
+}
+
 #endif

@@ -56,13 +56,13 @@ static void lay_out_integers(quantized_space *space, const fa_plan *plan, arena 
     quantized_operand shared = {0};
     shared.scratch = TAKE(a, real, packing_scratch(p->features));
     for (int i = 0; i < space->widths; i++) {
-        size_t group_words = depth / (size_t)space->entries[i]->numbers;
+        size_t group_words = (size_t)space->entries[i]->words_for((int)p->features);
         space->queries[i] = take_operands(a, panels, shared, group_words * PANEL_ROWS, PANEL_ROWS,
                                           PANEL_ROWS, 0, runs);
         space->keys[i] = take_operands(a, TILE_BLOCKS, shared, group_words * BLOCK_KEYS, BLOCK_KEYS,
                                        0, depth, runs);
     }
-    int group_words = BLOCK_KEYS / space->entries[0]->numbers;
+    int group_words = space->entries[0]->words_for(BLOCK_KEYS);
     size_t columns = (size_t)padded(p->value_features);
     shared.words = by_blocks(NULL, group_words);
     space->values =
