@@ -72,9 +72,6 @@ unsigned fa_cpu_features(void) {
     if (has_all(extended.d, AMX_TILE | AMX_BF16) && has_all(state, TILE_STATE) &&
         has_tile_palette())
         found |= FA_AMX;
-#ifdef FA_VNNI_PREFIX  // see simd/avx2.h
-    if (found & FA_AVX512_VNNI) found |= FA_AVX_VNNI;
-#endif
     return found;
 }
 

@@ -108,18 +108,13 @@ INLINE signed_words multiply_int16(words a, words b) {
 }
 
 #if !SHORT_SUMS
-// An emulator that lacks AVX-VNNI can run the same instructions in AVX-512's encoding.
-#ifndef FA_VNNI_PREFIX
-#define FA_VNNI_PREFIX "%{vex%} "
-#endif
-
 INLINE signed_words dot_int16(words a, words b, signed_words sum) {
-    __asm__(FA_VNNI_PREFIX "vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
 }
 
 INLINE signed_words dot_int8(words a, words b, signed_words sum) {
-    __asm__(FA_VNNI_PREFIX "vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
 }
 
@@ -128,12 +123,12 @@ INLINE signed_words dot_int8_short(words a, words b, signed_words partial) {
 }
 
 INLINE vec accumulate_int8(vec a, vec b, vec sum) {
-    __asm__ volatile(FA_VNNI_PREFIX "vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
 }
 
 INLINE vec accumulate_int16(vec a, vec b, vec sum) {
-    __asm__ volatile(FA_VNNI_PREFIX "vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    __asm__ volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
 }
 #else
