@@ -42,12 +42,12 @@ CPU_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
 _AVX512 = {"avx512dq", "avx512bw", "avx512vl"}
 #: The newer x86 kernels: the flags that they need, and how many problems Bochs gets.
 NEWER_X86 = {
-    "avx2_vnni_float32": ({"avx_vnni"}, 3),
-    "avx512_float32": (_AVX512, 3),
-    "avx512_float64": (_AVX512, 2),
-    "avx512_vnni_float32": (_AVX512 | {"avx512_vnni"}, 3),
+    "avx2_vnni_float32": ({"avx_vnni"}, 2),
+    "avx512_float32": (_AVX512, 2),
+    "avx512_float64": (_AVX512, 1),
+    "avx512_vnni_float32": (_AVX512 | {"avx512_vnni"}, 2),
     "avx512_bf16_float32": (_AVX512 | {"avx512_vnni", "avx512_bf16"}, 10),
-    "amx_float32": (_AVX512 | {"avx512_vnni", "avx512_bf16", "amx_bf16"}, 10),
+    "amx_float32": (_AVX512 | {"avx512_vnni", "avx512_bf16", "amx_bf16"}, 8),
 }
 EMULATED = {name: count for name, (needs, count) in NEWER_X86.items() if needs - CPU_FLAGS}
 

@@ -21,6 +21,8 @@ PATCHES = (
     ("xsave.cc", r"(vmmubyte\(48\+n\) +=.*\.)bytes_per_row", r"\1rows"),
     ("xsave.cc", r"(?<=row < )BX_TILE_REGISTERS", "BX_TILE_MAX_ROWS"),
     ("xsave.cc", r"(?<=tile_use_tracker )== 0(?=\);)", "!= 0 && !xfd[0]"),
+    # vcvtne2ps2bf16 reads its upper half from past the end of its operand.
+    ("avx/avx512_bf16.cc", r"(?<=to_bfloat16\(op1\.vmm32u\()n", "n - DWORD_ELEMENTS(len)"),
     # sttilecfg is decoded with the wrong W bit.
     ("decoder/fetchdecode_opmap_avx.cc", r"VEX_W1(?=.*BX_IA_STTILECFG)", "VEX_W0"),
     # Rewritten code can stay in the cache of decoded instructions.
