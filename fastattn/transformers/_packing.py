@@ -21,11 +21,8 @@ def check_packing(model: Any, given: dict[str, Any]) -> None:
         _refuse(model, "its results depend on the whole row")
     if not _runs_the_layers(model):
         return
-    for layer in model.modules():
-        if isinstance(layer, nn.RNNBase) or (
-            isinstance(layer, nn.Conv1d) and layer.kernel_size[0] > 1
-        ):
-            _refuse(model, f"its {type(layer).__name__} layers reach across the bounds")
+    if (layer := mixing_layer(model)) is not None:
+        _refuse(model, f"its {type(layer).__name__} layers reach across the bounds")
     if "linear_attention" in (getattr(config, "layer_types", None) or ()):
         _refuse(model, "its linear attention reaches across the bounds")
     if tokens is None:
@@ -40,6 +37,15 @@ def check_packing(model: Any, given: dict[str, Any]) -> None:
     if getattr(config, "token_dropout", False) and tokens.ndim == 2:
         reason = "token_dropout scales a row by its share of masked tokens"
         require((tokens != config.mask_token_id).all(), f"{reason}: {_AS_A_BATCH}")
+
+
+def mixing_layer(model: nn.Module) -> nn.Module | None:
+    """Return a layer that mixes neighbouring tokens outside attention, if a model has one."""
+    for layer in model.modules():
+        is_wide = isinstance(layer, nn.Conv1d) and layer.kernel_size[0] > 1
+        if is_wide or isinstance(layer, nn.RNNBase):
+            return layer
+    return None
 
 
 def document_positions(model: Any, bounds: Bounds, given: dict[str, Any]) -> Tensor | None:

@@ -18,8 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ..torch._private import are_func_transforms_active, forward_pre_hooks, is_jit_tracing
-from ._names import is_from_library
-from ._packing import padding_position
+from ._packing import mixing_layer, padding_position
 from ._running import Bounds, running
 
 #: The attribute of an enabled model that holds its `unpad`: None or True.
@@ -29,6 +28,7 @@ SETTING = "_fastattn_unpad"
 FAMILIES = {
     "bert": "first",
     "camembert": "first",
+    "deberta-v2": "first",
     "distilbert": "first",
     "electra": "first",
     "modernbert": "first",
@@ -59,8 +59,9 @@ def can_unpad(model: Any) -> bool:
     return (
         config.model_type in FAMILIES
         and model.base_model is model
+        and type(model).forward.__module__.startswith("transformers.models.")
         and not getattr(config, "chunk_size_feed_forward", 0)  # which must divide the length
-        and not getattr(config, "conv_kernel_size", 0)
+        and mixing_layer(model) is None
     )
 
 
@@ -80,12 +81,12 @@ def run_unpadded(run: Run, model: Any, given: dict[str, Any], names: tuple[str, 
     reader, pooled = running.reader or (None, None)
     if reader is not model:
         pooled = None
-    is_safe = reader is model and is_from_library(type(model))
-    if not (is_forced or is_safe) or not _is_plain_call(model, given, is_forced):
+    mask = given.get("attention_mask")
+    if not (is_forced or reader is model) or not _has_padding(mask):
+        return None
+    if not _is_plain_call(model, given, is_forced):
         return None
     real = given["attention_mask"] != 0
-    if real.all():
-        return None
     kept = _tokens_to_run(model, real, pooled, is_forced, given.get("position_ids"))
     if (kept.all() and not is_forced) or _has_adapters_by_row(model):
         return None
@@ -117,11 +118,17 @@ def _only(states: Tensor, real: Tensor) -> Tensor:
     return states.masked_fill(~real[..., None], 0)
 
 
-def _is_plain_call(model: Any, given: dict[str, Any], is_forced: bool) -> bool:
-    """Whether a call has a padding mask, and asks for nothing that needs the padding."""
-    mask, ids, embeds = map(given.get, ("attention_mask", "input_ids", "inputs_embeds"))
-    if type(mask) is not Tensor or mask.ndim != 2 or not mask.is_cpu or not mask.numel():
+def _has_padding(mask: object) -> bool:
+    if type(mask) is not Tensor or mask.ndim != 2 or not mask.is_cpu:
         return False
+    # A graph would hold this batch's lengths.
+    is_traced = torch.compiler.is_compiling() or is_jit_tracing() or are_func_transforms_active()
+    return not is_traced and not mask.all()
+
+
+def _is_plain_call(model: Any, given: dict[str, Any], is_forced: bool) -> bool:
+    """Whether a call asks for nothing that needs the padding."""
+    mask, ids, embeds = given["attention_mask"], given.get("input_ids"), given.get("inputs_embeds")
     tokens = embeds if ids is None else ids if embeds is None else None
     states = _flag(model, given, "output_hidden_states")  # which may be the index 0
     return (
@@ -132,8 +139,6 @@ def _is_plain_call(model: Any, given: dict[str, Any], is_forced: bool) -> bool:
         and not given.get("use_cache")
         and not _flag(model, given, "output_attentions")
         and (is_forced or states is None or states is False)
-        # A graph would hold this batch's lengths.
-        and not (torch.compiler.is_compiling() or is_jit_tracing() or are_func_transforms_active())
     )
 
 

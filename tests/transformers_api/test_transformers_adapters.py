@@ -1,4 +1,4 @@
-"""T5, MPNet and SAM on the structured biases, against "eager"."""
+"""T5, MPNet, DeBERTa and SAM on the structured biases, against "eager"."""
 
 import copy
 import pickle
@@ -24,6 +24,12 @@ T5 |= {"relative_attention_max_distance": 9, "decoder_start_token_id": 0, "eos_t
 SIZES = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2}
 MPNET = SIZES | {"vocab_size": 30, "intermediate_size": 8}
 MPNET |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+DEBERTA = MPNET | {
+    "relative_attention": True,
+    "pos_att_type": ["c2p", "p2c"],
+    "share_att_key": True,
+}
+DEBERTA |= {"position_buckets": 8, "max_relative_positions": 64, "norm_rel_ebd": "layer_norm"}
 SAM = SIZES | {"image_size": 12, "patch_size": 1, "window_size": 5, "global_attn_indexes": [1]}
 SAM |= {"mlp_dim": 8, "output_channels": 4}
 TOKENS = 144  # Past MPNet's last bucket, and SAM's whole grid.
@@ -38,10 +44,13 @@ MODELS = {
     "T5Model": (T5, TEXT | {"decoder_input_ids": IDS.flip(1)}),
     "MT5Model": (T5, TEXT | {"decoder_input_ids": IDS.flip(1)}),
     "MPNetModel": (MPNET, TEXT),
+    "DebertaV2Model": (DEBERTA, TEXT),
     "SamVisionModel": (SAM, IMAGE),
     "SamHQVisionModel": (SAM, IMAGE),
 }
-each_family = pytest.mark.parametrize("name", ["T5Model", "MPNetModel", "SamVisionModel"])
+each_family = pytest.mark.parametrize(
+    "name", ["T5Model", "MPNetModel", "DebertaV2Model", "SamVisionModel"]
+)
 
 
 def build(name, implementation, settings=None):
@@ -77,7 +86,10 @@ def test_results_and_gradients_with_no_square_array(name):
 def test_switching_to_us_and_back(name):
     model, inputs = build(name, "sdpa" if "Sam" in name else "eager"), MODELS[name][1]
     for layer in model.modules():  # As if it was built before any model was adapted.
-        if isinstance(layer, modeling_sam.SamVisionAttention | modeling_mpnet.MPNetSelfAttention):
+        kinds = "SamVision", "MPNetSelf", "DisentangledSelf", "DebertaV2Encoder"
+        if type(layer).__name__.startswith(kinds) and type(layer).__name__.endswith(
+            ("Attention", "V2Encoder")
+        ):
             vars(layer).pop("config", None)
     want = model(**inputs)[0]
     model.set_attn_implementation("fastattn_high")
@@ -107,6 +119,32 @@ def test_compiling_whole(name):
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     with torch.no_grad():
         close(compiled(**inputs)[0], model(**inputs)[0])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"share_att_key": False, "conv_kernel_size": 3},
+        {"pos_att_type": ["c2p"], "position_buckets": -1, "max_relative_positions": 20},
+        {"pos_att_type": ["p2c"], "position_buckets": 256, "max_relative_positions": -1},
+        {"relative_attention": False, "norm_rel_ebd": "none"},
+    ],
+    ids=["v2-xlarge", "no buckets", "unused buckets", "no distances"],
+)
+def test_each_kind_of_deberta(changes):
+    ours, eager = (build("DebertaV2Model", x, DEBERTA | changes) for x in ("fastattn", "eager"))
+    close(trained(ours, TEXT), trained(eager, TEXT))
+
+
+@torch.no_grad()
+def test_deberta_on_one_token_and_on_a_callers_own_arrays():
+    def results(model):
+        x, mask = torch.arange(80.0).sin().view(2, 5, 8), TEXT["attention_mask"][:, 87:92]
+        own = {"relative_pos": torch.arange(25).view(5, 5) % 7 - 3}, {"query_states": x.cos()}
+        found = [model.encoder(x, mask, **extra)[0] for extra in own]
+        return [*found, model.encoder(x, torch.ones(2, 5, 5).tril())[0], model(IDS[:, :1])[0]]
+
+    close(*(results(build("DebertaV2Model", name)) for name in ("fastattn", "eager")))
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -160,7 +198,11 @@ def test_the_whole_of_sam():
 
 @pytest.mark.parametrize(
     ("name", "setting"),
-    [("MPNetModel", "attention_probs_dropout_prob"), ("SamVisionModel", "attention_dropout")],
+    [
+        ("MPNetModel", "attention_probs_dropout_prob"),
+        ("DebertaV2Model", "attention_probs_dropout_prob"),
+        ("SamVisionModel", "attention_dropout"),
+    ],
 )
 def test_dropout_is_for_training(name, setting):
     settings, inputs = MODELS[name]

@@ -31,7 +31,11 @@ CHANGES = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
     # The padding at position 0 sees a key in this window. If it saw none, we would follow "sdpa".
     "modernbert": {"local_attention": 12},
-    "deberta-v2": {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]},
+    "deberta-v2": {
+        "relative_attention": True,
+        "pos_att_type": ["c2p", "p2c"],
+        "position_buckets": 8,
+    },
 }
 CHANGES["qwen2"] |= {"layer_types": None}
 
@@ -123,7 +127,7 @@ def test_rotations_that_follow_the_length():
     assert_close(ours(**inputs).logits, eager(**inputs).logits, **NEAR)
 
 
-@pytest.mark.parametrize("model_type", ["bert", "llama"])
+@pytest.mark.parametrize("model_type", ["bert", "deberta-v2", "llama"])
 @pytest.mark.parametrize("rows", [[1, 4], [4, 4]])
 @torch.no_grad()
 def test_an_empty_row_is_as_when_padded(model_type, rows):
@@ -158,18 +162,37 @@ def test_what_may_read_the_padding_runs_padded(head, unpad, extra):
     assert_close(given[0], run(eager)[0], **NEAR)
 
 
+@pytest.mark.parametrize("change", ["subclass", "convolution"])
+@torch.no_grad()
+def test_a_model_that_someone_made_mix_its_tokens_runs_padded(change):
+    class Mixing(transformers.BertModel):
+        def forward(self, *args, **kwargs):
+            out = super().forward(*args, **kwargs)
+            out.pooler_output = out.last_hidden_state.mean(1)
+            return out
+
+    eager = models("bert")[1]
+    if change == "subclass":
+        eager.bert = build(Mixing, eager.config, "eager")
+    else:
+        conv = torch.nn.Conv1d(64, 64, 3, padding=1)
+        eager.bert.encoder.layer[0].conv = conv
+        eager.bert.encoder.layer[0].register_forward_hook(lambda layer, _, x: layer.conv(x.mT).mT)
+    inputs = batch(eager, MASK[[1, 0]])
+    assert_close(enable(copy.deepcopy(eager))(**inputs).logits, eager(**inputs).logits, **NEAR)
+
+
 @torch.no_grad()
 def test_a_classifiers_base_called_alone_runs_padded():
     ours, eager = models("bert")
     assert_close(ours.bert(**batch(ours))[0], eager.bert(**batch(ours))[0], **NEAR)
 
 
-@pytest.mark.parametrize("model_type", ["mpnet", "modernbert", "qwen3"])
+@pytest.mark.parametrize("model_type", ["deberta-v2", "modernbert", "qwen3"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoints_see_their_own_batch(model_type, reentrant):
     ours, eager = models(model_type)
-    if ours.supports_gradient_checkpointing:
-        use_checkpoints(ours, use_reentrant=reentrant)
+    use_checkpoints(ours, use_reentrant=reentrant)
     for model in (ours, eager):
         masks = MASK, MASK.flip(0)[:3]
         sum(model.train()(**batch(model, x)).logits.sin().sum() for x in masks).backward()
@@ -208,8 +231,8 @@ def test_a_compiled_model_runs_padded():
         assert_close(compiled(**inputs).logits, eager(**inputs).logits, **NEAR)
 
 
-def of_type(model_type):
-    return transformers.AutoModel.from_config(small_config(model_type))
+def of_type(model_type, **changes):
+    return transformers.AutoModel.from_config(small_config(model_type, **changes))
 
 
 def implementations(model):
@@ -236,6 +259,7 @@ def test_it_switches_the_parts_that_it_can_and_names_both(caplog):
         (lambda: of_type("data2vec-vision"), {}, ValueError, r"patch\(\)"),
         (lambda: torch.nn.TransformerEncoderLayer(8, 2), {}, ValueError, r"patch\(\)"),
         (lambda: of_type("gpt2"), {"unpad": True}, ValueError, "unpad=True.*GPT2Model"),
+        (lambda: of_type("deberta-v2", conv_kernel_size=3), {"unpad": True}, ValueError, "unpad"),
         (lambda: of_type("bert"), {"unpad": "yes"}, TypeError, "unpad"),
         (lambda: of_type("bert"), {"precision": "medium"}, ValueError, "precision"),
     ],

@@ -73,6 +73,14 @@ def test_a_compiled_model_that_drops_the_bounds(kind, length, whole):
     assert_close(compiled(row)[0], eager(row)[0], **NEAR)
 
 
+@pytest.mark.parametrize("weights", [False, True])
+@torch.no_grad()
+def test_deberta(weights):
+    ours, eager = pair("DebertaV2ForMaskedLM", relative_attention=True, pos_att_type=["c2p", "p2c"])
+    given = ours(**flattened(5, 7), output_attentions=weights)[0]
+    assert_close(given, alone(eager, 5, 7), **NEAR)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_sees_the_bounds_that_its_model_dropped(reentrant):
     ours, eager = pair("FalconModel")

@@ -1,4 +1,4 @@
-"""Gives our kernels the position biases of T5, MPNet and SAM as structure, not as L x S arrays.
+"""Gives our kernels the position biases of T5, MPNet, DeBERTa and SAM, without L x S arrays.
 
 An adapter wraps a few methods of its model's layers. They behave as before for every model that
 has another implementation.
@@ -11,13 +11,14 @@ from types import ModuleType
 
 from torch import nn
 
-from . import _mpnet, _sam, _t5
+from . import _deberta, _mpnet, _sam, _t5
 
 # For each folder of transformers.models: its adapter, and how the names of its classes begin.
 _ADAPTERS: dict[str, tuple[ModuleType, str]] = {
     "t5": (_t5, "T5"),
     "mt5": (_t5, "MT5"),
     "mpnet": (_mpnet, "MPNet"),
+    "deberta_v2": (_deberta, "DebertaV2"),
     "sam": (_sam, "Sam"),
     "sam_hq": (_sam, "SamHQ"),
 }

@@ -79,6 +79,7 @@ def prove(
     config: Callable[[], Any],
     build: Callable[[Any], nn.Module],
     shape: tuple[int, ...],
+    *others: Tensor,
 ) -> None:
     """Check that a small layer gives "eager"'s result, unless `kinds` are as they last were."""
     methods = [x for kind in kinds for x in vars(kind).values()]
@@ -98,9 +99,9 @@ def prove(
         for weight in layer.parameters():
             weight.copy_(torch.randn(weight.shape) / 2)
         x = torch.randn(shape, dtype=torch.float32)
-        want = layer(x)[0]
+        want = layer(x, *others)[0]
         settings._attn_implementation = "fastattn"
         if not any(map(is_ours, layer.modules())):
             raise TypeError("its layers do not know their implementation")
-        torch.testing.assert_close(layer(x)[0], want, rtol=1e-3, atol=1e-3)
+        torch.testing.assert_close(layer(x, *others)[0], want, rtol=1e-3, atol=1e-3)
     _FITTED[kinds[0]] = methods
