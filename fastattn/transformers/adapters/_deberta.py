@@ -109,7 +109,7 @@ def _buckets(source: ModuleType, encoder: Any, distances: Tensor) -> Tensor:
     if encoder.position_buckets > 0:
         distances = source.make_log_bucket_position(distances, encoder.position_buckets, span)
         span = encoder.position_buckets
-    return (distances.long() + span).clamp(0, 2 * span - 1)
+    return torch.clamp(distances.long() + span, 0, 2 * span - 1)
 
 
 def _forward(
