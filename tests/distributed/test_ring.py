@@ -19,6 +19,7 @@ torch = pytest.importorskip("torch")
 import torch.distributed as dist  # noqa: E402
 from ranks import GROUPS, Ranks  # noqa: E402
 
+from fastattn import _core  # noqa: E402
 from fastattn.torch import attention, ring_attention  # noqa: E402
 from fastattn.torch._ring import _passes  # noqa: E402
 from fastattn.torch._ring._schedule import Schedule  # noqa: E402
@@ -133,8 +134,12 @@ def test_shapes(ranks, shapes, layout):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_each_number_is_rounded_once(ranks, dtype):
     got, want = both_ways(ranks, sequence(120, dtype), [30] * 4, True, causal=True)
+    in_bfloat16 = _core.arithmetic("bfloat16", "highest") != "float32"
     for name, x in got.items():
         assert x.dtype == dtype
+        if dtype == torch.bfloat16 and in_bfloat16:  # those products round each weight once, too
+            assert (x.double() - want[name]).norm() < 3e-3 * want[name].norm()
+            continue
         torch.testing.assert_close(
             x.double(), want[name], rtol=torch.finfo(dtype).eps / 2, atol=5e-6
         )

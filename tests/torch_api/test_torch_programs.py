@@ -167,6 +167,9 @@ def test_a_mask_is_copied_at_its_unbroadcast_size():
 @pytest.mark.parametrize("function", [ours, fastattn.torch.attention])
 def test_half_precision_gradients_are_as_close_as_pytorchs(function, dtype):
     q, k, v, d_out = (torch.rand(4, 64, 6, 8) * 18 - 9).to(dtype)
+    if dtype == torch.bfloat16 and fastattn._core.arithmetic("bfloat16", "highest") != "float32":
+        # Only PyTorch's fused kernel, which takes four axes, multiplies in that type too.
+        q, k, v, d_out = (x[None] for x in (q, k, v, d_out))
 
     def dq(function, dtype):
         x = q.to(dtype).detach().requires_grad_()
