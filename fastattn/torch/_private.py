@@ -208,6 +208,26 @@ def vmap_level(size: int) -> Iterator[int]:
         exit_vmap()
 
 
+def for_each_batched_gradient(function: Callable[..., Any], *gradients: Any) -> Any:
+    """Call `function` once, or for each gradient of a pass with `is_grads_batched=True`.
+
+    That option uses an older `vmap`, for which a function can define no rule.
+    """
+    is_batched = [x is not None and _C._functorch.is_legacy_batchedtensor(x) for x in gradients]
+    if not any(is_batched):
+        return function(*gradients)
+    level = _C._vmapmode_increment_nesting() - 1
+    _C._vmapmode_decrement_nesting()
+    size = len(torch._remove_batch_dim(gradients[is_batched.index(True)], level, 0, 0))
+    rows = [
+        [x] * size if x is None else torch._remove_batch_dim(x, level, size, 0) for x in gradients
+    ]
+    results = zip(*(function(*x) for x in zip(*rows, strict=True)), strict=True)
+    return [
+        x[0] if x[0] is None else torch._add_batch_dim(torch.stack(x), 0, level) for x in results
+    ]
+
+
 def is_tracing_by_mode() -> bool:
     """Whether a dispatch mode is recording a graph or faking tensors, and not merely looking on."""
     modes = _get_current_dispatch_mode_stack() if dispatch_mode_count() else ()

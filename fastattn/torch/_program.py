@@ -119,7 +119,11 @@ class _Attention(torch.autograd.Function):
         )
         d_out = out.new_zeros(()).expand_as(out) if d_out is None else d_out
         own = call, ctx.needs_input_grad[1:], out.detach(), stats
-        return None, *_Gradients.apply(*own, d_out, d_lse, q, k, v, *rest[:count])  # type: ignore[no-untyped-call]
+
+        def pull_back(*slopes: Tensor | None) -> Any:
+            return _Gradients.apply(*own, *slopes, q, k, v, *rest[:count])  # type: ignore[no-untyped-call]
+
+        return None, *_private.for_each_batched_gradient(pull_back, d_out, d_lse)
 
 
 class _Gradients(torch.autograd.Function):
@@ -127,9 +131,10 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(_: Any, call: _Call, wanted: Any, out: Tensor, stats: Tensor, *tensors: Any) -> Any:
-        d_out, d_lse, q, k, v, *values = (x if x is None else x.resolve_neg() for x in tensors)
+        resolved: list[Any] = [x if x is None else x.resolve_neg() for x in tensors]
+        d_out, d_lse, q, k, v, *values = resolved
         if not are_plain((d_out, d_lse)):
-            raise NotImplementedError("attention with a score program has no batched gradients")
+            raise NotImplementedError("a score program's backward pass needs plain CPU gradients")
         ours = [torch.empty_like(x) if w else None for x, w in zip((q, k, v), wanted, strict=False)]
         tokens = q.shape[2] + k.shape[2]
         sums = [

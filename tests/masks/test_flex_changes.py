@@ -126,6 +126,27 @@ def test_a_rule_that_takes_another_branch(before, after):
     assert_close(flex(*leaves, block_mask=mask), definition(*leaves, pairs(mask.mask_mod)))
 
 
+@pytest.mark.parametrize("after", [lambda i, j: j >= i, lambda i, j: i == i, lambda i, j: i == j])
+def test_another_branch_before_the_first_call_with_a_mask_from_pytorch(after):
+    branches, leaves = [lambda i, j: j <= i], inputs()
+    mask = theirs.create_block_mask(lambda b, h, i, j: branches[-1](i, j), 1, 1, L, S, "cpu", 16)
+    branches.append(after)
+    assert_close(flex(*leaves, block_mask=mask), definition(*leaves, pairs(mask.mask_mod)))
+
+
+def test_a_selection_of_causal_blocks_stays_one():
+    partial = torch.eye(5, 6, dtype=torch.bool)
+    full = (torch.arange(6) == 0) & ~partial
+    lists = [
+        torch.tensor(x)[None, None].int()
+        for kind in (partial, full)
+        for x in _blocks.Lists.of_dense(kind.numpy())
+    ]
+    mask, leaves = BlockMask.from_kv_blocks(*lists, 16, causal, (L, S)), inputs()
+    kept = (partial | full)[torch.arange(L)[:, None] // 16, torch.arange(S) // 16] & pairs(causal)
+    assert_close(flex(*leaves, block_mask=mask), definition(*leaves, kept))
+
+
 def test_another_rule_decides_in_the_partial_blocks():
     mask, leaves = create_block_mask(lambda b, h, i, j: j > i - 9, None, None, L, S), inputs()
     flex(*leaves, block_mask=mask)

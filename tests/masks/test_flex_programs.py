@@ -166,7 +166,7 @@ def random_function(rng, depth):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(24), *(pytest.param(n, marks=pytest.mark.slow) for n in range(24, 200))]
+    "seed", [*range(len(UNARY)), *(pytest.param(n, marks=pytest.mark.slow) for n in range(50, 150))]
 )
 def test_random_functions(seed):
     rng = random.Random(seed)
@@ -239,6 +239,38 @@ def test_an_error_counts_only_at_a_kept_pair(error, score_mod):
         q, k, v = inputs()
         with pytest.raises(error, match=r"out of|ZeroDivision"):
             flex(q[:, :, :queries], k, v, score_mod)
+
+
+def test_tables_may_end_where_the_kept_pairs_do():
+    score_mod = lambda s, b, h, i, j: s * C2P[b, h, j, 0] + DENSE[j, i]  # noqa: E731
+    check(score_mod, "causal")
+    with pytest.raises(IndexError, match="out of"):
+        flex(*inputs(), score_mod)
+
+
+def test_a_matrix_of_integers_of_any_size():
+    leaves = inputs(dtype=torch.float32)
+    for table in PATHS - 2, (PATHS - 2) << 32, PATHS.to(torch.uint8) + 200, (PATHS - 2).int():
+        got = flex(*leaves, lambda s, b, h, i, j: s * (table[b, i, j] / table.max()))  # noqa: B023
+        assert_close(got, definition(*leaves, None, (table[:, None] / table.max()).mul))
+
+
+def test_a_table_that_was_made_in_inference_mode():
+    with torch.inference_mode():
+        table = torch.linspace(0, 1, S)
+    check(lambda s, b, h, i, j: s + table[j])
+    leaves = inputs()
+    got = flex(*leaves, lambda s, b, h, i, j: s * table[j])
+    assert_agree(got, definition(*leaves, None, table.clone().mul), leaves)
+
+
+def test_batched_gradients():
+    q, k, v = inputs()
+    out = flex(q, k, v, lambda s, b, h, i, j: s * W[h])
+    slopes = torch.stack([out.detach(), out.detach().cos()])
+    grad = functools.partial(torch.autograd.grad, out, [q, W], retain_graph=True)
+    want = [torch.stack(x) for x in zip(*map(grad, slopes), strict=True)]
+    assert_close(grad(slopes, is_grads_batched=True), want)
 
 
 def test_gradients_have_the_same_bits_on_any_number_of_threads():

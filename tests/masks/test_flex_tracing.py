@@ -216,6 +216,15 @@ def test_a_whole_graph_without_a_mask(backend):
 
 
 @pytest.mark.slow
+def test_a_whole_graph_with_a_block_that_keeps_nothing():
+    torch.compiler.reset()
+    compiled = torch.compile(flex, backend="aot_eager", fullgraph=True)
+    mask = Mask.from_dense(pairs(RULES["nothing"]))
+    out = compiled(*inputs(), FUNCTIONS["a hidden row"], mask)
+    assert_close(torch.autograd.grad(out.sum(), W)[0], W.detach() * 0)
+
+
+@pytest.mark.slow
 def test_a_whole_graph_follows_a_changed_rule_and_edited_lists():
     torch.compiler.reset()
     limit, leaves = torch.tensor(16), inputs()

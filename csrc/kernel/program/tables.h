@@ -72,7 +72,7 @@ INLINE real integer_at(const char *from, int bytes) {
         return (real)x;             \
     }
     READ_INTEGER(int64_t)
-        READ_INTEGER(int32_t) READ_INTEGER(int16_t) return (real) * (const int8_t *)from;
+    READ_INTEGER(int32_t) READ_INTEGER(int16_t) return (real) * (const int8_t *)from;
 }
 
 INLINE real entry_at(const fa_table_view *view, ptrdiff_t offset) {
@@ -82,17 +82,52 @@ INLINE real entry_at(const fa_table_view *view, ptrdiff_t offset) {
     return gather(view->type, from, 0, 1)[0];
 }
 
+// Converts whole vectors of adjacent int64s by way of int32, which every instruction set converts.
+// Returns how many it has done: none, if one is too large for that.
+INLINE int load_small_integers(real *to, const char *from, int count) {
+    int done = 0;
+#if FA_DOUBLE
+    (void)to, (void)from, (void)count;
+#else
+    signed_words lost = {0};
+    for (; done + LANES <= count; done += LANES) {
+        bits even = {0};
+        UNROLLED(i, LANES) even[i] = 2 * (real_bits)i;
+        vec first = load(from + done * sizeof(int64_t));
+        vec second = load(from + done * sizeof(int64_t) + sizeof(vec));
+        signed_words low = (signed_words)shuffled(first, second, even);
+        signed_words high = (signed_words)shuffled(first, second, even + 1);
+        lost |= high ^ (low >> 31);
+        store(to + done, __builtin_convertvector(low, vec));
+    }
+    if (any_lane((bits)(lost != 0))) done = 0;
+#endif
+    return done;
+}
+
 // One row's entries, as adjacent `real`s that are padded to whole vectors.
 static void load_row_entries(real *to, const fa_table_view *view, ptrdiff_t offset, int keys) {
-    if (view->type != FA_INT64) {
-        matrix from = {view->data + offset, view->type, 0, view->key, keys};
+    const fa_table_view v = *view;
+    if (v.type != FA_INT64) {
+        matrix from = {v.data + offset, v.type, 0, v.key, keys};
         pack(by_rows(to, 0), &from, NULL, 1);
         return;
     }
-    const fa_table_view v = *view;
     store(to + padded(keys) - LANES, ZERO);
-    for (int key = 0; key < keys; key++)
+    bool adjacent = v.key == sizeof(int64_t) && v.integer_bytes == sizeof(int64_t);
+    for (int key = adjacent ? load_small_integers(to, v.data + offset, keys) : 0; key < keys; key++)
         to[key] = integer_at(v.data + (offset + key * v.key), v.integer_bytes);
+}
+
+// A table with an entry for each pair comes from memory in short pieces, which the CPU does not
+// foresee. So this asks for those of the next vector of rows.
+INLINE void prefetch_below(const fa_table_view *view, const ptrdiff_t offsets[LANES], int keys) {
+    if (view->key <= 0 || view->key > 8 || view->query <= 0) return;
+    for (int r = 0; r < LANES; r++) {
+        uintptr_t from = (uintptr_t)view->data + (uintptr_t)(offsets[r] + LANES * view->query);
+        for (int byte = 0; byte < keys * view->key; byte += 64)
+            __builtin_prefetch((const void *)(from + (uintptr_t)byte), 0, 2);
+    }
 }
 
 // Whether each lane's row has at a key what the lane before it has at the key before.
@@ -124,12 +159,17 @@ static value load_entries(real *to, const fa_table_view *view, const span *s) {
         for (int i = 0; i < count; i++) to[i] = row[count - 1 - i];
         return (value){to + keys - 1, -1};
     } else if (view->type != FA_INT64) {
+        prefetch_below(view, offsets, keys);
         matrix from = {view->data, view->type, 0, view->key, keys};
         pack_transposed(to, LANES, &from, offsets, LANES, 1);
     } else {
-        for (int r = 0; r < LANES; r++) {
-            load_row_entries(row, view, offsets[r], keys);
-            for (int key = 0; key < keys; key++) to[key * LANES + r] = row[key];
+        prefetch_below(view, offsets, keys);
+        real rows[LANES][SPAN_VECTORS];
+        for (int r = 0; r < LANES; r++) load_row_entries(rows[r], view, offsets[r], keys);
+        for (int key = 0; key < keys; key += LANES) {
+            vec block[LANES];
+            UNROLLED(r, LANES) block[r] = load(rows[r] + key);
+            store_transposed(to + key * LANES, LANES, block, 1);
         }
     }
     return (value){to, LANES};

@@ -143,7 +143,8 @@ def _attend_modified(
     """Return the result, the log-sum-exp and, `with_max`, each row's largest score."""
     sizes = q.shape[0], q.shape[1], q.shape[2], k.shape[2]
     dtype = sums_type(result_type(q, k, v))
-    graph, results = None, None
+    graph = None
+    results: Sequence[Tensor] | None = None
     if score_mod is not None and 0 not in sizes and not torch.compiler.is_compiling():
         score_mod = graph = trace_score_mod(score_mod, dtype, q.device)
         results = None if with_max else attend_fused(q, k, v, graph, mask, scale, order)

@@ -89,10 +89,15 @@ class Lists(NamedTuple):
         """Tell whether these have the form that `of_dense` gives."""
         if self.columns.shape[-1] != columns:
             return False
+        return np.array_equal(self.columns, Lists.of_dense(self.to_dense()).columns)
+
+    def to_dense(self) -> Bools:
+        """Undo `of_dense`."""
+        columns = self.columns.shape[-1]
         is_counted = np.arange(columns) < self.counts[..., None]
         is_listed = np.zeros(is_counted.shape, bool)
         np.put_along_axis(is_listed, self.columns.clip(0, columns - 1), is_counted, -1)
-        return np.array_equal(self.columns, Lists.of_dense(is_listed).columns)
+        return is_listed
 
     def lengths(self, b: Integers, h: Integers, row: Integers) -> Integers:
         counts: Integers = self.counts[b % len(self.counts), h % self.counts.shape[1], row]
@@ -189,6 +194,17 @@ def agree_at_corners(mask_mod: Mod, partial: Lists, full: Lists, sizes: Sizes, b
         if kept.any():
             return False
     return True
+
+
+def contradict(mask_mod: Graph, partial: Lists, full: Lists, sizes: Sizes, block: Any) -> bool:
+    """Tell whether lists in the form of `of_dense` are no mere selection of `mask_mod`'s blocks."""
+    whole = ..., slice(sizes[2] // block[0]), slice(sizes[3] // block[1])  # no overhanging block
+    is_partial, is_full = (x[whole] for x in classify(mask_mod, sizes, block))
+    listed_partial, listed_full = (x.to_dense()[whole] for x in (partial, full))
+    if (listed_full & ~is_full).any() or (listed_partial & ~is_partial & ~is_full).any():
+        return True
+    # Lists made by hand may call a full block partial, but seldom list no other kind.
+    return bool(listed_partial.any() and not (listed_partial & is_partial).any())
 
 
 def lists_of(given: BlockMask) -> tuple[Any, ...]:

@@ -17,8 +17,22 @@ Mod = Callable[..., Tensor]
 
 
 class _Gathering(TorchFunctionMode):
+    """Where `learns` is a tensor that holds False, nothing reaches the tensors that are read."""
+
+    def __init__(self, learns: Tensor | None) -> None:
+        self.learns = learns
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return apply(func, args, kwargs or {})
+        named = {name: self._gate(x) for name, x in (kwargs or {}).items()}
+        return apply(func, self._gate(args), named)
+
+    def _gate(self, x: Any) -> Any:
+        if self.learns is None:
+            return x
+        if type(x) in (tuple, list):
+            return type(x)([self._gate(item) for item in x])
+        is_learned = isinstance(x, Tensor) and x.requires_grad
+        return torch.where(self.learns, x, x.detach()) if is_learned else x
 
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:
@@ -37,7 +51,7 @@ def one_value(name: str, result: object) -> Tensor:
     return result
 
 
-def _on_blocks(name: str, mod: Mod, *arguments: Tensor) -> Tensor:
+def _on_blocks(name: str, mod: Mod, *arguments: Tensor, learns: Tensor | None = None) -> Tensor:
     def mapped(*pair: Tensor) -> Tensor:
         return one_value(name, mod(*pair)).reshape(())
 
@@ -48,7 +62,7 @@ def _on_blocks(name: str, mod: Mod, *arguments: Tensor) -> Tensor:
 
     def run() -> Tensor:
         is_plain = isinstance(mod, Graph) and not mod.is_opaque  # its own nodes gather
-        with without_autocast(), contextlib.nullcontext() if is_plain else _Gathering():
+        with without_autocast(), contextlib.nullcontext() if is_plain else _Gathering(learns):
             return mapped(*arguments)
 
     return _private.call_with_side_effects(run) if torch.compiler.is_dynamo_compiling() else run()
@@ -62,6 +76,8 @@ def kept_pairs(mask_mod: Mod, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Ten
     return kept
 
 
-def modified_scores(score_mod: Mod, scores: Tensor, *indices: Tensor) -> Tensor:
+def modified_scores(
+    score_mod: Mod, scores: Tensor, *indices: Tensor, learns: Tensor | None = None
+) -> Tensor:
     """Return new `scores`, in their type. The shapes are as above, or `j` is ``(N, A, B)``."""
-    return _on_blocks("score_mod", score_mod, scores, *indices).to(scores.dtype)
+    return _on_blocks("score_mod", score_mod, scores, *indices, learns=learns).to(scores.dtype)

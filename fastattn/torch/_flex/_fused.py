@@ -26,19 +26,28 @@ _MOST_REMEMBERED = 256
 _REPORTED: set[str] = set()
 
 
+class _ShortTableError(Exception):
+    """A table has fewer entries than there are queries, say. Kept pairs may yet stay within it."""
+
+
 def attend_fused(
     q: Tensor, k: Tensor, v: Tensor, graph: Graph, mask: Mask | None, scale: float, order: str
 ) -> tuple[Tensor, Tensor] | None:
     """Return the result and the log-sum-exp, or None if the function has to run in PyTorch."""
     if not _program.can_run(q, k, v, *graph.tensors.values()):
         return None
+    dtype, trusts_sizes = sums_type(result_type(q, k, v)), True
     try:
-        for dtype in sums_type(result_type(q, k, v)), torch.float64:
+        while True:
+            lowered = _lower(graph, dtype, trusts_sizes)
             try:
-                return _attend(q, k, v, _lower(graph, dtype), graph, mask, scale, order)
+                return _attend(q, k, v, lowered, graph, mask, scale, order)
+            except _ShortTableError:
+                trusts_sizes = False
             except InexactError:
-                continue
-        raise UnsupportedError("integers that overflow, or that float64 cannot hold")
+                if lowered.dtype is torch.float64:
+                    raise UnsupportedError("integers that overflow, or exceed 2**52") from None
+                dtype = torch.float64
     except UnsupportedError as error:
         if str(error) not in _REPORTED:
             _REPORTED.add(str(error))
@@ -48,15 +57,15 @@ def attend_fused(
         return None
 
 
-def _lower(graph: Graph, dtype: torch.dtype) -> Lowered:
+def _lower(graph: Graph, dtype: torch.dtype, trusts_sizes: bool) -> Lowered:
     output = graph.examples[graph.output]
     modes = torch.is_grad_enabled(), *(node.has_grad for node in graph.nodes)
-    key = dtype, output.dtype, output.shape, *modes, *graph.signature
+    key = dtype, trusts_sizes, output.dtype, output.shape, *modes, *graph.signature
     lowered = None if graph.is_opaque else _LOWERED.get(key)
     if lowered is None:
         try:
             with _private.unwatched():
-                lowered = lower(graph, dtype)
+                lowered = lower(graph, dtype, trusts_sizes)
         except UnsupportedError as error:
             lowered = str(error)
         if len(_LOWERED) >= _MOST_REMEMBERED:
@@ -83,6 +92,8 @@ def _attend(
     for source, _ in lowered.tables:
         if source not in made:
             made[source] = make_table(source, graph, sizes, mask)
+            if made[source].is_inference() and torch.is_grad_enabled():
+                made[source] = made[source].clone()  # which autograd can save
     tables = [_arrange(made[x.source], x, sizes) for x in lowered.tables]
     options: Options = {"scale": scale} if mask is None else {"scale": scale, "mask": mask}
     built_in = _as_options(lowered.instructions, tables, scale, sizes)
@@ -96,15 +107,16 @@ def _attend(
 def _arrange(values: Tensor, access: Access, sizes: Sizes) -> Table:
     """Bring a hoisted value's axes into a table's order. Only merging several slots may copy."""
     kind = access.source.kind
+    if not access.axes:
+        values = values[..., None, None] if kind is Kind.BY_QUERY else values[:, :, None, :, None]
+        return Table(values, kind is Kind.BY_DISTANCE)
     labels: list[str | int] = ["b", "h", "i" if kind is Kind.BY_QUERY else "j", *access.axes]
     # Of two axes with one label, the hoisted value's own has size 1, and is dropped.
     index: list[Any] = [0 if x in access.axes else slice(None) for x in labels[:3]]
     for label, size in zip(access.axes, values.shape[3:], strict=True):
         needed = dict(zip("bhij", sizes, strict=True)).get(str(label), size)
         if size < needed:
-            raise UnsupportedError(
-                f"a table of {size} entries, for an index that goes up to {needed}"
-            )
+            raise _ShortTableError
         index.append(label if isinstance(label, int) else slice(needed))
     values = values[tuple(index)]
     labels = [x for x, part in zip(labels, index, strict=True) if isinstance(part, slice)]

@@ -128,8 +128,10 @@ class Graph:
 
 def _run(node: Node, values: dict[int, Tensor]) -> Any:
     args, kwargs = node.arguments(values)
+    if not node.autocast and (node.has_grad or not torch.is_grad_enabled()):
+        return apply(node.function, args, kwargs)
     with contextlib.ExitStack() as modes:
-        if not node.has_grad and torch.is_grad_enabled():
+        if not node.has_grad:
             modes.enter_context(torch.no_grad())
         if node.autocast:
             modes.enter_context(torch.autocast("cpu", node.autocast))

@@ -128,7 +128,7 @@ def make_table(value: Hoisted, graph: Graph, sizes: Sizes, mask: Mask | None) ->
 
     # An entry that is reached stands in for each one that is not.
     by_query, by_key, by_distance = reached(mask, L, S)
-    found = {Kind.BY_KEY: by_key, Kind.BY_DISTANCE: by_distance}.get(value.kind, by_query)
+    found: Any = {Kind.BY_KEY: by_key, Kind.BY_DISTANCE: by_distance}.get(value.kind, by_query)
     found = found.any(tuple(axis for axis in range(3) if shape[axis] == 1), keepdims=True)
     if not found.any():
         raise UnsupportedError("a mask that keeps no pair")
@@ -175,4 +175,4 @@ def _evaluate(
         part = dataclasses.replace(graph, nodes=nodes, tensors=tensors, output=value.number)
         table = _private.remove_batch_dim(part(*arguments), inner, shape[2], 0)
         table = _private.remove_batch_dim(table, outer, len(matrix), 0)
-    return table.unflatten(0, shape[:2])  # type: ignore[no-any-return]
+    return torch.unflatten(table, 0, shape[:2])

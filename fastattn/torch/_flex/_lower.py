@@ -52,13 +52,16 @@ class _NeedsFloat64Error(Exception):
     pass
 
 
-def lower(graph: Graph, dtype: torch.dtype) -> Lowered:
-    """Return a program in `dtype`, or in float64 if it needs that. Raise `UnsupportedError`."""
+def lower(graph: Graph, dtype: torch.dtype, trusts_sizes: bool) -> Lowered:
+    """Return a program in `dtype`, or in float64 if it needs that. Raise `UnsupportedError`.
+
+    One that `trusts_sizes` reads ``table[i]`` unchecked, and needs an entry there for every query.
+    """
     _check_writes(graph)
     try:
-        return _Lowering(graph, dtype).finish()
+        return _Lowering(graph, dtype, trusts_sizes).finish()
     except _NeedsFloat64Error:
-        return _Lowering(graph, torch.float64).finish()
+        return _Lowering(graph, torch.float64, trusts_sizes).finish()
 
 
 def _plain_name(node: Node) -> str:
@@ -87,7 +90,8 @@ def _check_writes(graph: Graph) -> None:
 class _Lowering:
     """A value of the graph becomes a list of `Scalar`s: one, or those of a vector."""
 
-    def __init__(self, graph: Graph, dtype: torch.dtype) -> None:
+    def __init__(self, graph: Graph, dtype: torch.dtype, trusts_sizes: bool) -> None:
+        self._arguments = _ARGUMENTS if trusts_sizes else {}
         self._graph, self._dtype, self._labels = graph, dtype, Labels(graph)
         self._code = Code()
         self._tables: dict[Access, int] = {}
@@ -135,7 +139,9 @@ class _Lowering:
             raise UnsupportedError(f"{name}, with a matrix for each pair")
         is_hoisted = self._labels.kinds[number] is not Kind.BY_PAIR
         if node is None or is_hoisted or _indices_of(node):
-            source, indices = (number, []) if is_hoisted else self._chain(number)
+            source, indices = self._chain(number)
+            if is_hoisted and not self._needs_no_gather(source, indices):
+                source, indices = number, []
             places = np.ndindex(*example.shape)
             return [self._read(source, [*indices, *((x, True) for x in at)]) for at in places]
         try:
@@ -163,6 +169,12 @@ class _Lowering:
             raise UnsupportedError("indexing, other than of a table by integers")
         return number, []
 
+    def _needs_no_gather(self, source: int, indices: list[tuple[Any, bool]]) -> bool:
+        """Tell whether a program can read a caller's tensor in place, as for ``gate[h, j]``."""
+        numbers = [x.number for x, _ in indices if type(x) is Ref]
+        are_arguments = len(self._arguments.keys() & numbers) == len(numbers)
+        return are_arguments and source in self._graph.tensors
+
     def _is_index(self, x: Any) -> bool:
         example = self._graph.examples[x.number] if type(x) is Ref else None
         return (
@@ -174,7 +186,7 @@ class _Lowering:
         axes: list[str | int] = []
         taken, slot, slots = source.depends, None, 1
         for (index, wraps), size in zip(indices, self._graph.examples[number].shape, strict=True):
-            argument, bit = _ARGUMENTS.get(getattr(index, "number", 0), ("", 0))
+            argument, bit = self._arguments.get(getattr(index, "number", 0), ("", 0))
             if type(index) is int and -size <= index < size:
                 axes.append(index)
             elif bit and not taken & bit:

@@ -140,13 +140,17 @@ def _update(
     rows, columns = _blocks.grid(sizes, block)
     both = _read(lists, sizes, rows)
     may_have_changed = bool(graph.tensors) or graph.has_numbers or graph.is_opaque
-    if last is None and may_have_changed and all(x.are_as_created(columns) for x in both):
+    look_created = last is None and all(x.are_as_created(columns) for x in both)
+    if look_created and may_have_changed:
         # PyTorch made these, and left no sign of what `mask_mod` read at the time.
         return _Record.of(given, lists, graph, sizes, True, _NONE)
-    follows_rule = not (graph.is_opaque or given.mask_mod is noop_mask) and (
-        _blocks.agree_at_corners(graph, *both, _shape(graph, lists, sizes), block)
-    )
-    return _Record.of(given, lists, graph, sizes, follows_rule, _ALL)
+    if graph.is_opaque or given.mask_mod is noop_mask:
+        return _Record.of(given, lists, graph, sizes, False, _ALL)
+    shape = _shape(graph, lists, sizes)
+    agree = _blocks.agree_at_corners(graph, *both, shape, block)
+    if look_created and not agree and _blocks.contradict(graph, *both, shape, block):
+        return _Record.of(given, lists, graph, sizes, True, _NONE)  # it has taken another branch
+    return _Record.of(given, lists, graph, sizes, agree, _ALL)
 
 
 def _read(lists: list[Any], sizes: Sizes, rows: int) -> tuple[Lists, Lists]:

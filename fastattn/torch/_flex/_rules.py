@@ -122,7 +122,7 @@ def _quotient(a: Any, b: Any, rounding: str) -> Scalar:
     return op({"floor": "floor", "trunc": "truncate"}[rounding], a / b)
 
 
-def _named(rules: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+def _named(rules: dict[str, Any]) -> dict[str, Callable[..., Any]]:
     return {name: rule for names, rule in rules.items() for name in names.split()}
 
 
@@ -138,7 +138,7 @@ COMPARISONS = _named(
     }
 )
 
-_SELECTIONS = {
+_SELECTIONS: dict[str, Any] = {
     "where": lambda condition, input, other: op("select", input, other, condition),
     "masked_fill": lambda input, mask, value: op("select", value, input, mask),
     "maximum": _binary("maximum"),
@@ -147,7 +147,7 @@ _SELECTIONS = {
     "min": lambda input, other: _only(isinstance(other, Scalar), op("minimum", input, other)),
 }
 
-_ARITHMETIC = _SELECTIONS | {
+_ARITHMETIC: dict[str, Any] = _SELECTIONS | {
     "add": lambda input, other, *, alpha=1: input + _times(alpha, other),
     "sub subtract": lambda input, other, *, alpha=1: input - _times(alpha, other),
     "__rsub__ rsub": lambda input, other: other - input,

@@ -102,9 +102,13 @@ def _block(
         j = (torch.arange(S, device="cpu") if keys is None else keys.clone()).expand(B * H, S)
         b, h = matrices // H + corner[0], matrices % H + corner[1]
         arguments: tuple[Tensor, ...] = scores.flatten(0, 1), b, h, i, j
+        learns = None
         if kept is not None and skips_hidden:
+            # Only a compiled graph evaluates a block that has no kept pair to stand in.
+            is_traced = torch.compiler.is_compiling() and torch.is_grad_enabled()
+            learns = kept.any() if is_traced else None
             arguments = _only_kept(kept.expand(B, H, L, S).flatten(0, 1), *arguments)
-        return modified_scores(score_mod, *arguments).reshape(B, H, L, S)
+        return modified_scores(score_mod, *arguments, learns=learns).reshape(B, H, L, S)
 
     if score_mod is None or 0 in (B, H, L, S):
         scores = products()
