@@ -195,7 +195,7 @@ static void check_tame(const sample *s, fa_problem p) {
             term_of(s, pair, &slot));
     }
     add_results(&biased, true);
-    expect_forward(&biased, 0);
+    expect_forward(&biased);
     fa_array bias = biased.bias;
     p = biased;
     p.bias = (fa_array){0};
