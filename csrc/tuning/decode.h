@@ -39,6 +39,13 @@ enum {
     // cost a fifth of its time. They are taken to be there while they come this fast.
     CACHED_BYTES_PER_NANOSECOND = 24,
 
+    // Narrow values are read as they lie for up to this many rows. More share a transposed copy.
+    MOST_DENSE_ROWS = 4,
+    // Keys and values of up to this many vectors for a token, end to end and not in main memory,
+    // are
+    // left to the CPU's own prefetcher. Listing their next tile would take a fifth of the time.
+    UNFETCHED_TOKEN_VECTORS = 2,
+
     // Pages of up to this many tokens are too short to stream one head at a time.
     SHORT_PAGE_KEYS = 32,
 

@@ -15,6 +15,9 @@ SHAPES = [  # batch, heads, KV heads, keys, D, Dv
     (1, 34, 17, 7, 4, 1),
     (1, 6, 3, 131, 32, 48),
     (1, 2, 2, 256, 16, 16),
+    (1, 4, 4, 261, 8, 4),  # several tokens to a vector
+    (1, 6, 2, 133, 2, 8),
+    (1, 2, 2, 150, 59, 59),  # tokens that end inside a vector
 ]
 
 

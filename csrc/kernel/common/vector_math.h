@@ -26,6 +26,17 @@ INLINE vec shuffled(vec a, vec b, bits order) {
 #endif
 }
 
+// Lane i of the result is x[order[i]].
+INLINE vec permuted(vec x, bits order) {
+#ifdef __clang__
+    vec result = {0};
+    UNROLLED(i, LANES) result[i] = x[order[i]];
+    return result;
+#else
+    return __builtin_shuffle(x, order);
+#endif
+}
+
 // Lane i of the result is the sum of the lanes of block[i], which is overwritten.
 INLINE vec sum_each(vec block[LANES]) {
     UNROLLED(round, LANE_BITS)

@@ -49,6 +49,9 @@ static void plan_reading(workspace *w) {
     bool lone_row =
         w->head_rows == 1 && !w->from_memory && p->paging.quantization == FA_UNQUANTIZED;
     decode->watched_bytes = lone_row ? key_bytes + value_bytes : 0;
+    decode->streams_unaided = !w->from_memory && !p->paging.lists && p->k.row == key_bytes &&
+                              p->v.row == value_bytes &&
+                              key_bytes + value_bytes <= UNFETCHED_TOKEN_VECTORS * VECTOR_BYTES;
     decode->stage_keys = 0;
     if (p->paging.quantization != FA_UNQUANTIZED) {
         int64_t passes = fa_blocks(w->row_count, QUANTIZED_PASS_ROWS);

@@ -9,6 +9,7 @@
 #define FASTATTN_KERNEL_DECODE_GEMV_TABLE_H
 
 #include "kernel/common/workspace.h"
+#include "kernel/gemm/gemv_narrow.h"
 
 // Some tokens of one side, which are multiplied in one go.
 typedef struct {
@@ -46,7 +47,7 @@ INLINE void find_operand(gemv_args *p, const workspace *w, side which, const ste
     const matrix *m = &w->now->kv.sides[which];
     p->groups = w->decode.groups;
     p->count = s->count;
-    p->features = padded(m->columns);
+    p->features = s->in_place ? m->columns : padded(m->columns);
     if (s->in_place) {
         p->offset = (uintptr_t)(head * head_stride(w->problem, which));
         p->stride = m->row;
@@ -140,9 +141,49 @@ static narrow_tokens pack_narrow(const workspace *w, side which, int head, int64
     return tokens;
 }
 
+// Whether a narrow side can be taken token by token, several to a vector.
+INLINE bool may_be_dense(const workspace *w, side which) {
+    const matrix *m = &w->now->kv.sides[which];
+    return !(m->columns & (m->columns - 1)) && m->columns && is_read_in_place(m->type) &&
+           (m->column == fa_type_size(m->type) || m->columns == 1);
+}
+
+INLINE void copy_tokens(size_t bytes, char *to, matrix from, int count) {
+    for (int j = 0; j < count; j++) memcpy(to + (size_t)j * bytes, from.data + j * from.row, bytes);
+}
+
+// Returns the tokens where they lie, or else a copy that is padded with zeros to whole blocks.
+INLINE dense_tokens find_dense(const workspace *w, side which, int head, int64_t first, int count) {
+    kv_view from = later_head(w->now->kv, head);
+    matrix m = from.sides[which];
+    const ptrdiff_t bytes = m.columns * fa_type_size(m.type);
+    if (!from.pages && m.row == bytes && count % LANES == 0)
+        return (dense_tokens){m.data + first * bytes, m.type, m.columns, count};
+    char *to = (char *)(which == KEYS ? w->keys : w->values);
+    for (int done = 0; done < count;) {
+        run r = run_at(&from, which, first + done, count - done);
+        char *at = to + done * bytes;
+        if (m.columns > 1 && !r.floats.column) {  // a missing page is one zero, with no strides
+            memset(at, 0, (size_t)(r.count * bytes));
+        } else {
+            UNROLLED(shift, LANE_BITS + 3)  // so that each copy has a constant size
+                if (bytes == 1 << shift) copy_tokens((size_t)1 << shift, at, r.floats, r.count);
+        }
+        done += r.count;
+    }
+    memset(to + count * bytes, 0, (size_t)((padded(count) - count) * bytes));
+    return (dense_tokens){to, m.type, m.columns, count};
+}
+
 static void multiply_narrow_keys(const workspace *w, int64_t first, int count, real *scores,
                                  ptrdiff_t stride, prefetch_cursor *cursor) {
     for (int head = 0, row = 0; head < w->kv_heads; head++) {
+        if (may_be_dense(w, KEYS)) {
+            score_dense(find_dense(w, KEYS, head, first, count), w->queries + row * LANES,
+                        w->head_rows, scores + row * stride, stride, cursor);
+            row += w->head_rows;
+            continue;
+        }
         narrow_tokens keys = pack_narrow(w, KEYS, head, first, count);
         for (int end = row + w->head_rows; row < end; row++)
             score_narrow(scores + row * stride, w->queries + row * LANES, keys, cursor);
@@ -162,6 +203,13 @@ static void multiply_narrow_values(const workspace *w, const tile *t, int first,
                                    bool clean, prefetch_cursor *cursor) {
     FA_ASSERT(first == 0 && end == t->keys);
     for (int head = 0, row = 0; head < w->kv_heads; head++) {
+        if (!clean && w->head_rows <= MOST_DENSE_ROWS && may_be_dense(w, VALUES)) {
+            dense_tokens values = find_dense(w, VALUES, head, t->first_key, t->keys);
+            for (int end = row + w->head_rows; row < end; row++)
+                combine_dense(values, t->scores + row * t->stride, w->decode.sums + row * LANES,
+                              cursor);
+            continue;
+        }
         narrow_tokens values = pack_narrow(w, VALUES, head, t->first_key, t->keys);
         if (clean) keep_finite(by_rows(w->values, values.stride), values.features, t->keys, 1);
         for (int end = row + w->head_rows; row < end; row++)

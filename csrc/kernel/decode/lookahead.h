@@ -85,7 +85,7 @@ static prefetch_cursor prefetch_during(workspace *w, const tile_iterator *tiles,
     const decode_space *decode = &w->decode;
     if (!w->looks_ahead || decode->sides[KEYS] == HEAD_MINOR || decode->sides[VALUES] == HEAD_MINOR)
         return idle_cursor();
-    if (finds_cached(&w->decode, t)) return idle_cursor();
+    if (decode->streams_unaided || finds_cached(&w->decode, t)) return idle_cursor();
     const kv_view *from = &w->now->kv;
     bool quantized = is_quantized(from, t->first_key);
     int64_t work = decode->value_work + (decode->ahead ? 0 : decode->key_work);

@@ -38,6 +38,7 @@ typedef struct {
     int pass_rows;     // that are computed for each KV head: see computed_rows
     int stage_keys;    // 0, or that many tokens of every head are read before the next ones
     int64_t key_work, value_work, quantized_work;  // of one token, for the prefetch cursor
+    bool streams_unaided;                          // see UNFETCHED_TOKEN_VECTORS
     int64_t watched_bytes;  // of one token, if the work item is timed: see finds_cached
 } decode_space;
 
@@ -48,7 +49,7 @@ INLINE reading reading_of(const fa_problem *p, side which) {
     if (features < LANES && p->paging.quantization == FA_UNQUANTIZED) return NARROW;
     bool tiny_pages = p->paging.lists && p->paging.page_keys < GROUP;
     if (tiny_pages || !is_read_in_place(array->type)) return COPIED;
-    if (array->column == size) return features % LANES ? COPIED : IN_PLACE;
+    if (array->column == size) return features < LANES ? COPIED : IN_PLACE;
     bool heads_first = 0 < array->head && array->head < array->row && array->row < array->column &&
                        array->head % size == 0 && array->head / size <= MOST_HEAD_STEP;
     if (heads_first && p->kv_heads > 1 && !p->paging.lists) return HEAD_MINOR;

@@ -15,6 +15,7 @@
 #define FASTATTN_KERNEL_GEMM_GEMV_H
 
 #include "kernel/common/prefetch.h"
+#include "kernel/common/tile.h"
 #include "kernel/kv/view.h"
 #include "plan/plan.h"
 
@@ -23,7 +24,7 @@ typedef struct {
     real *c;
     ptrdiff_t c_row;  // in elements. With 0, only the result of row 0 is kept
     int rows;
-    int features;  // whole vectors
+    int features;  // a vector or more. Rows of `a` or `c` have room for whole vectors
 
     const uintptr_t *groups;  // token j is at groups[j / GROUP] + offset + j % GROUP * stride
     uintptr_t offset;
@@ -118,6 +119,26 @@ INLINE void write_sums(int rows, int width, pass_sums sums, real *c, ptrdiff_t c
     }
 }
 
+// A token that ends inside a vector is read up to its end, by a vector that overlaps the one
+// before. That is moved into place, and padded with zeros.
+typedef struct {
+    bits order, keep;
+    int missing;  // lanes
+} token_end;
+
+INLINE token_end token_end_of(int features) {
+    bits lanes = {0};
+    UNROLLED(i, LANES) lanes[i] = (real_bits)i;
+    int missing = padded(features) - features;
+    bits order = lanes + (real_bits)missing;
+    return (token_end){order & (LANES - 1), (bits)(order < LANES), missing};
+}
+
+INLINE vec load_end(fa_type type, const char *at, const token_end *end) {
+    vec x = load_as(type, at - end->missing * fa_type_size(type));
+    return (vec)((bits)permuted(x, end->order) & end->keep);
+}
+
 // Adds the lane-wise products of `steps` vectors of each query and each key, and moves past them.
 INLINE void dot_steps(fa_type type, int rows, int width, int steps, pass_sums sums, const real **a,
                       const char **keys, prefetch_cursor *cursor) {
@@ -134,13 +155,14 @@ INLINE void dot_steps(fa_type type, int rows, int width, int steps, pass_sums su
 }
 
 // The scores of one whole group.
-INLINE void dot_group(fa_type type, int rows, const gemv_args *p, uintptr_t key, real *c,
-                      prefetch_cursor *cursor) {
+INLINE void dot_group(fa_type type, int rows, const gemv_args *p, const token_end *last,
+                      uintptr_t key, real *c, prefetch_cursor *cursor) {
     // Few keys at a time, because the CPU's own prefetcher rewards reading nearly in order.
     const int width = rows > 2 && pass_width(rows) > 2 ? 4 : 2;
     const int steps = STEP_VECTORS / width;
     const real *unrolled_end = p->a + (p->features & -(steps * LANES)) * rows;
-    const real *end = p->a + p->features * rows;
+    const real *whole_end = p->a + (p->features & -LANES) * rows;
+    const real *end = p->a + padded(p->features) * rows;
     vec by_lane[GROUP * PASS_ROWS];
     pass_sums sums;
     for (vec *to = by_lane; to != by_lane + GROUP * rows; to += width * rows) {
@@ -152,8 +174,14 @@ INLINE void dot_group(fa_type type, int rows, const gemv_args *p, uintptr_t key,
         const real *a = p->a;
         clear_sums(rows, width, sums);
         while (a != unrolled_end) dot_steps(type, rows, width, steps, sums, &a, keys, cursor);
-        while (__builtin_expect(a != end, 0))
-            dot_steps(type, rows, width, 1, sums, &a, keys, cursor);
+        if (__builtin_expect(a != end, 0)) {
+            while (a != whole_end) dot_steps(type, rows, width, 1, sums, &a, keys, cursor);
+            if (a != end) {
+                prefetch_along(cursor, width * VECTOR_BYTES);
+                MULTIPLY_STEP(sums, rows, width, r, load(a + r * LANES), j,
+                              load_end(type, keys[j], last));
+            }
+        }
         UNROLLED(r, rows)
             UNROLLED(j, width) to[j * rows + r] = sums[r][j];
     }
@@ -169,17 +197,27 @@ INLINE void dot_group(fa_type type, int rows, const gemv_args *p, uintptr_t key,
 // The scores of the keys from `first` on, which are fewer than a group, with the same bits.
 INLINE void dot_rest_as(fa_type type, int rows, const gemv_args *p, int first) {
     uintptr_t start = p->groups[first / GROUP] + p->offset;
+    const int whole = p->features & -LANES;
     for (; first < p->count; first += LANES, start += LANES * (uintptr_t)p->stride) {
         int count = (int)fa_min(p->count - first, LANES);
         for (int r = 0; r < rows; r++) {
             vec block[LANES];
             UNROLLED(j, LANES) block[j] = splat(0);
-            for (int c = 0; c < p->features; c += LANES) {
+            for (int c = 0; c < whole; c += LANES) {
                 vec a = load(p->a + c * rows + r * LANES);
                 const char *key = (const char *)start + c * fa_type_size(type);
                 UNROLLED(j, LANES) {
                     if (j == count) break;
                     block[j] = fmadd(a, load_as(type, key + j * p->stride), block[j]);
+                }
+            }
+            if (whole < p->features) {
+                const token_end last = token_end_of(p->features);
+                vec a = load(p->a + whole * rows + r * LANES);
+                const char *key = (const char *)start + whole * fa_type_size(type);
+                UNROLLED(j, LANES) {
+                    if (j == count) break;
+                    block[j] = fmadd(a, load_end(type, key + j * p->stride, &last), block[j]);
                 }
             }
             real *c = p->c + r * p->c_row + first;  // past `count`, it may be the next row's
@@ -195,11 +233,37 @@ OUTLINE void dot_rest(int rows, const gemv_args *p, int first) {
 INLINE void dot_pass(fa_type type, int rows, const gemv_args *p, prefetch_cursor *shared) {
     const gemv_args copy = *p;  // which the stores to `c` cannot change
     prefetch_cursor cursor = *shared;
+    const token_end last = token_end_of(copy.features);
     int first = 0;
     for (const uintptr_t *group = copy.groups; first + GROUP <= copy.count; first += GROUP, group++)
-        dot_group(type, rows, &copy, *group + copy.offset, copy.c + first, &cursor);
+        dot_group(type, rows, &copy, &last, *group + copy.offset, copy.c + first, &cursor);
     *shared = cursor;
     if (first < copy.count) dot_rest(rows, p, first);
+}
+
+// Keys of one vector each need no loop over features, and their products stay in registers.
+INLINE void dot_short_as(fa_type type, gemv_args p, prefetch_cursor *cursor) {
+    for (int first = 0; first < (p.count & -GROUP); first += LANES) {
+        uintptr_t key = p.groups[(unsigned)first / GROUP] + p.offset +
+                        (uintptr_t)((unsigned)first % GROUP * p.stride);
+        prefetch_along(cursor, LANES * VECTOR_BYTES);
+        vec query = load(p.a);
+        vec block[LANES];
+        UNROLLED(j, LANES) {
+            block[j] = fmadd(query, load_as(type, (const char *)key), splat(0));
+            key += (uintptr_t)p.stride;
+            OPAQUE(key);
+        }
+        store(p.c + first, sum_each(block));
+    }
+}
+
+// For the first row only.
+OUTLINE void dot_short(const gemv_args *p, prefetch_cursor *shared) {
+    prefetch_cursor cursor = *shared;
+    WITH_IN_PLACE_TYPE(p->type, dot_short_as, *p, &cursor);
+    *shared = cursor;
+    if (p->count % GROUP) dot_rest(1, p, p->count & -GROUP);
 }
 
 // Adds `width` vectors of each of `steps` weighted tokens, and moves past them.
@@ -290,7 +354,7 @@ static void run_passes(bool dots, const gemv_args *p, prefetch_cursor *cursor) {
         part.count = (int)fa_min(BLOCK_TOKENS, p->count - first);
         for (int row = 0; row < p->rows; row += part.rows) {
             part.rows = next_pass_rows(p->rows - row);
-            part.a = p->a + (dots ? row * p->features : row * FA_DECODE_KEYS + first);
+            part.a = p->a + (dots ? row * padded(p->features) : row * FA_DECODE_KEYS + first);
             part.c = p->c + row * p->c_row + (dots ? first : 0);
             (dots ? DOT_PASSES : COMBINE_PASSES)[part.rows - 1](&part, cursor);
         }
@@ -300,19 +364,60 @@ static void run_passes(bool dots, const gemv_args *p, prefetch_cursor *cursor) {
 
 // `c` needs room for one vector more.
 INLINE void dot(const gemv_args *p, prefetch_cursor *cursor) {
-    FA_ASSERT(is_read_in_place(p->type) && p->features % LANES == 0);
-    if (p->rows <= PASS_ROWS)
+    FA_ASSERT(is_read_in_place(p->type) && p->features >= LANES);
+    if (p->features == LANES && (p->rows == 1 || !p->c_row))
+        dot_short(p, cursor);
+    else if (p->rows <= PASS_ROWS)
         DOT_PASSES[p->rows - 1](p, cursor);
     else
         run_passes(true, p, cursor);
 }
 
-INLINE void combine(const gemv_args *p, prefetch_cursor *cursor) {
+INLINE void combine_vectors(const gemv_args *p, prefetch_cursor *cursor) {
     FA_ASSERT(is_read_in_place(p->type) && p->features % LANES == 0 && p->count > 0);
     if (p->rows <= PASS_ROWS)
         COMBINE_PASSES[p->rows - 1](p, cursor);
     else
         run_passes(false, p, cursor);
+}
+
+// Tokens that end inside a vector go in two parts of whole vectors, which overlap:
+//
+//   first    |--------|--------|
+//   second                |--------|--------|
+//   c        |------------------------------|00000|
+OUTLINE void combine_ragged(const gemv_args *p, prefetch_cursor *cursor) {
+    const int vectors = padded(p->features) / LANES;
+    const int kept_rows = p->c_row ? p->rows : 1;
+    gemv_args first = *p;
+    gemv_args second = *p;
+    const int lowest_bit = vectors & -vectors;  // blocks are powers of two
+    second.features = (lowest_bit < vectors ? lowest_bit : vectors / 2) * LANES;
+    first.features = vectors * LANES - second.features;
+    second.c += p->features - second.features;
+    second.offset += (uintptr_t)((p->features - second.features) * fa_type_size(p->type));
+
+    // Both parts go on from the same sums where they overlap.
+    vec shared[MOST_TILE_ROWS];
+    for (int r = 0; r < kept_rows; r++) {
+        real *row = p->c + r * p->c_row;
+        if (p->resumes)
+            shared[r] = load(row + first.features - LANES);
+        else
+            store(row + (vectors - 1) * LANES, splat(0));
+    }
+    combine_vectors(&second, cursor);
+    for (int r = 0; p->resumes && r < kept_rows; r++)
+        store(p->c + r * p->c_row + first.features - LANES, shared[r]);
+    combine_vectors(&first, cursor);
+}
+
+INLINE void combine(const gemv_args *p, prefetch_cursor *cursor) {
+    FA_ASSERT(p->features >= LANES && p->rows <= MOST_TILE_ROWS);
+    if (p->features % LANES)
+        combine_ragged(p, cursor);
+    else
+        combine_vectors(p, cursor);
 }
 
 #endif
