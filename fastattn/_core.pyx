@@ -33,4 +33,6 @@ from ._cython.program import MOST_INSTRUCTIONS, MOST_SLOTS, Program
 from ._cython.runtime import (
     default_threads, limit_threads, select, selected, set_threads, share_small_work, targets,
 )
-from ._cython.tensors import are_fusable, are_plain, borrow, borrow_all
+from ._cython.tensors import (
+    append_tokens, are_fusable, are_plain, borrow, borrow_all, borrow_heads_first, shape_by_token,
+)

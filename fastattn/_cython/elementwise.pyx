@@ -21,8 +21,23 @@ cdef fa_status run_copy(fa_copy_problem *c) noexcept:
         return fa_copy(c)
 
 
+cdef bint clear_if_small(Array a) noexcept:
+    """Write zeros with no job for the threads, if the array is small and C-contiguous."""
+    cdef Py_ssize_t size = a.itemsize
+    for axis in reversed(range(a.ndim)):
+        if a.sizes[axis] > 1 and a.strides[axis] != size:
+            return False
+        size *= a.sizes[axis]
+    if size // a.itemsize >= THREADED_ELEMENTS:
+        return False
+    memset(a.data, 0, size)
+    return True
+
+
 cdef int overwrite(Array to, Array source, fa_runner runner) except -1:
     """Copy an array of the same shape, or write zeros if `source` is None."""
+    if source is None and clear_if_small(to):
+        return 0
     cdef fa_copy_problem c
     memset(&c, 0, sizeof(c))
     c.runner, c.batch.axes = runner, max(to.ndim - 3, 0)

@@ -92,12 +92,13 @@ cdef int run_backward(Problem p, out, stats, d_out, d_lse, dict wanted) except -
     # The kernels add, in their own type or in float64.
     cdef Array gradient, total
     cdef dict totals = {}
+    cdef tuple of_bias = inputs_of(p, "bias")
     for name, gradient in wanted.items():
         kind = summing_kind(p, name, gradient)
         total = gradient if gradient.kind == kind else allocate(gradient.shape, kind, False)
         overwrite(total, None, c.runner)
         totals[name] = total
-        if name in inputs_of(p, "bias"):
+        if name in of_bias:
             place_bias_gradient(p, name, total)
         elif name == "sinks":
             p.broadcast("d_sinks", &c.d_sinks, total, True, False, False)
@@ -121,7 +122,10 @@ def backward(q, k, v, dict options not None, out, stats, d_out, d_lse, dq, dk, d
     """Overwrite gradients that the caller has allocated. Any of them, and `d_lse`, may be None."""
     cdef Problem p = describe(q, k, v, from_dict(options), True)
     cdef dict wanted = {}
-    for name, x in (("q", dq), ("k", dk), ("v", dv), ("bias", d_bias), ("sinks", d_sinks)):
+    for name, title, x in (("q", "the gradient of q", dq), ("k", "the gradient of k", dk), ("v", "the gradient of v", dv)):
+        if x is not None:
+            wanted[name] = p.take_result(title, x, (<Array>p.inputs[name]).shape, -1)
+    for name, x in (("bias", d_bias), ("sinks", d_sinks)):
         if x is None:
             continue
         for part, array in zip(inputs_of(p, name), split_gradient(p, name, x), strict=True):

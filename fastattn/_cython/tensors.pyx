@@ -5,8 +5,9 @@ A small call would otherwise spend more time asking tensors about themselves tha
 """
 
 from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memmove
 
-from .arrays cimport DL_CPU, DLTensor, dlpack_kind, from_dlpack
+from .arrays cimport DL_CPU, Array, DLTensor, dlpack_kind, from_dlpack
 from .c_api cimport FA_BFLOAT16, FA_BOOL, FA_FLOAT32, FA_MAX_FEATURES
 from .python_api cimport PyCapsule_GetPointer, PyType_IsSubtype, PyTypeObject
 
@@ -101,3 +102,66 @@ def are_fusable(tuple types not None, query, key, value, attn_mask, bint grouped
         if mask.shape[axis] not in (1, scores[4 - mask.ndim + axis]):
             return False
     return dlpack_kind(&mask) in (FA_BOOL, FA_FLOAT32, kind) and not attn_mask.requires_grad
+
+
+def shape_by_token(tuple types not None, query, key, value, dict options not None):
+    """Return a result's (B, L, H, Dv), or None unless all is plain, 4-D, and of one type and batch."""
+    cdef DLTensor q, k, v, other
+    if not (is_plain(types, query, &q) and is_plain(types, key, &k) and is_plain(types, value, &v)):
+        return None
+    if not (q.ndim == k.ndim == v.ndim == 4 and q.shape[0] == k.shape[0] == v.shape[0]):
+        return None
+    if not dlpack_kind(&q) == dlpack_kind(&k) == dlpack_kind(&v) <= FA_BFLOAT16:
+        return None
+    for x in options.values():
+        if not (isinstance(x, (float, int, tuple)) or is_plain(types, x, &other)):
+            return None
+    return q.shape[0], q.shape[2], q.shape[1], v.shape[3]
+
+
+def borrow_heads_first(x):
+    """Borrow a (B, L, H, D) tensor as (B, H, L, D), which spares PyTorch a view."""
+    cdef Array a = borrow(x)
+    if a.ndim != 4:
+        raise ValueError(f"the result has {a.ndim} axes, but must have 4")
+    a.sizes[1], a.sizes[2] = a.sizes[2], a.sizes[1]
+    a.strides[1], a.strides[2] = a.strides[2], a.strides[1]
+    return a
+
+
+cdef int64_t MOST_APPENDED_BYTES = 1 << 16  # PyTorch copies more on several threads
+
+
+def append_tokens(tuple types not None, buffer, int64_t used, held, new):
+    """Write `new` after the first `used` tokens of a (B, H, room, D) buffer, if `held` is just those.
+
+    Return the shape of them all, or None if nothing was written.
+    """
+    cdef DLTensor room, old, more
+    if not (is_plain(types, held, &old) and is_plain(types, new, &more)):
+        return None
+    describe(buffer, &room)
+    cdef int kind = dlpack_kind(&room)
+    if not (has_rows(&room, kind) and has_rows(&old, kind) and has_rows(&more, kind)):
+        return None
+    for axis in range(4):
+        if axis != 2 and not room.shape[axis] == old.shape[axis] == more.shape[axis]:
+            return None
+        if old.shape[axis] > 1 and old.strides[axis] != room.strides[axis]:
+            return None
+    cdef char *start = room.data + room.byte_offset
+    cdef int64_t size = room.bits // 8, token_bytes = size * room.shape[3], count = more.shape[2]
+    if old.data + old.byte_offset != start or old.shape[2] != used or used + count > room.shape[2]:
+        return None
+    if count > MOST_APPENDED_BYTES // token_bytes // (room.shape[0] * room.shape[1]):
+        return None
+    cdef int64_t b, h, i
+    for b in range(room.shape[0]):
+        for h in range(room.shape[1]):
+            for i in range(count):
+                memmove(
+                    start + size * (b * room.strides[0] + h * room.strides[1] + (used + i) * room.strides[2]),
+                    more.data + more.byte_offset + size * (b * more.strides[0] + h * more.strides[1] + i * more.strides[2]),
+                    token_bytes,
+                )
+    return room.shape[0], room.shape[1], used + count, room.shape[3]

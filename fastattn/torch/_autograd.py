@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like
 
 from . import _kernel, _plain, _schema
 from ._bypass import are_plain, has_tangent, is_tensor, is_watched
 from ._kernel import FUSED, LEARNED, UNFUSED, Options
-from ._private import bare_apply, unwrap_if_dead
+from ._private import bare_apply
 
 #: Has the arguments and results of `_kernel.forward_for_training`.
 Run = Callable[..., tuple[Tensor, Tensor | None, Tensor]]
@@ -54,7 +54,7 @@ def record(
             options = {**options, name: _copy(options[name])}
     learned = map(options.get, LEARNED) if "bias" in options or "sinks" in options else ()
     call = run, options, order, count, rounded
-    return _apply(call, unwrap_if_dead(q), unwrap_if_dead(k), unwrap_if_dead(v), *learned)
+    return _apply(call, q, k, v, *learned)
 
 
 def _copy(x: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class Attention(torch.autograd.Function):
         if order == UNFUSED or (rounded and q.itemsize == 2):
             out = sums.to(_kernel.result_type(q, k, v) if rounded else sums.dtype, copy=True)
 
-        if options and (names := [x for x in _schema.TENSORS if is_tensor(options.get(x, 0))]):
+        if options and (names := sorted([name for name, x in options.items() if is_tensor(x)])):
             ctx.save_for_backward(q, k, v, sums, stats, *[options[name] for name in names])
             ctx.call = {**options, **dict.fromkeys(names)}, names, order
         else:
@@ -109,7 +109,7 @@ class Attention(torch.autograd.Function):
             gradients: list[Tensor | None] = [None] * 6
             for i, x in enumerate((q, k, v, *map(options.get, LEARNED)) if names else (q, k, v)):
                 if x is not None and wanted[i]:
-                    gradients[i] = torch.empty_like(x)
+                    gradients[i] = empty_like(x)
             _kernel.backward(q, k, v, options, out, stats, d_out, d_lse, gradients)
         elif has_tangent(d_out) or (d_lse is not None and has_tangent(d_lse)):
             _refuse_unless(order in _COPIED)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core import shape_by_token
 from . import _autograd, _kernel, _operator, _plain, _structure
 from ._bypass import (
     PLAIN_TYPES,
@@ -19,6 +20,10 @@ from ._bypass import (
 from ._kernel import FLOATS, Options
 from ._private import is_any_autocast_enabled, is_grad_tracking, is_in_function_forward
 
+# The options that `attend` passes on unchanged, when they are numbers or plain tensors.
+_AS_GIVEN = frozenset(
+    ("scale", "causal", "window", "q_offset", "softcap", "key_mask", "mask", "bias", "sinks")
+)
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 _READABLE = (*FLOATS, torch.bool, *_INTEGERS, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 
@@ -51,6 +56,23 @@ def attend(
             out, lse, _ = _operator.call(q, k, v, options, order)
         return (out, lse) if return_lse else out
     return attend_directly(q, k, v, options, order, return_lse)
+
+
+def attend_by_token(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    """Return attention on ``(B, H, L, D)`` tensors as a contiguous ``(B, L, H, Dv)``.
+
+    Between a model's matrix products the caches are cold, and each view or question that PyTorch is
+    spared saves microseconds. So inference writes straight into a result of that shape.
+    """
+    if (
+        not (is_watched() or torch.is_grad_enabled() or is_any_autocast_enabled())
+        and _AS_GIVEN.issuperset(options)
+        and (shape := shape_by_token(PLAIN_TYPES, q, k, v, options))
+    ):
+        out = q.new_empty(size=shape)
+        _kernel.forward_by_token(q, k, v, options, out)
+        return out
+    return attend(q, k, v, options, "tokens_first").transpose(1, 2).contiguous()  # type: ignore[no-any-return]
 
 
 def attend_directly(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _core
-from .._core import borrow, borrow_all
+from .._core import borrow, borrow_all, borrow_heads_first
 from .._options import DIFFERENTIABLE
 from . import _structure
 from ._bypass import PLAIN_TYPES
@@ -132,13 +132,20 @@ def forward(
     )
 
 
+def forward_by_token(q: Tensor, k: Tensor, v: Tensor, options: Options, out: Tensor) -> None:
+    """Fill `out`, which is ``(B, L, H, Dv)``, from inputs that have their heads first."""
+    result = borrow_heads_first(out)
+    _core.forward(borrow(q), borrow(k), borrow(v), _lend(options, k), result, None, None)
+
+
 def forward_for_training(
     q: Tensor, k: Tensor, v: Tensor, options: Options, order: str, with_lse: bool
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """Return the unrounded result, the log-sum-exp if it is wanted, and the row statistics."""
     out = new_result(q, k, v, options, order, True)
-    lse = new_sums(out) if with_lse else None
-    stats = new_sums(out, 2)
+    rows = tuple(out.shape)[:-1]  # a tuple is sliced in half the time
+    lse = out.new_empty(size=rows) if with_lse else None
+    stats = out.new_empty(size=(*rows, 2))
     forward(q, k, v, options, out, lse, stats)
     return out, lse, stats
 

@@ -64,9 +64,6 @@ FakeTensor = fake_tensor.FakeTensor
 
 # ---- Autograd
 
-#: With `bare_apply`, the one part of `Function.apply` that matters outside `torch.func`.
-unwrap_if_dead = _C._functorch.unwrap_if_dead
-
 
 def bare_apply(function: type[torch.autograd.Function]) -> Any:
     """Return `function.apply` without its checks for `torch.func`, which take microseconds."""

@@ -47,13 +47,6 @@ _LATER = {
     "by_column": "Tensor",
 }
 
-#: The options that can be tensors, in a fixed order.
-TENSORS = tuple(
-    "q_offset" if name == "q_offsets" else name
-    for name, kind in (_FIRST | _LATER).items()
-    if kind == "Tensor"
-)
-
 # The `mode` of the forward operator. Without one, it gives the rounded result and the statistics.
 INFERENCE = "inference"  # no statistics, which cost a decoding step a second pass
 TRAINING = "training"  # the result stays in the type of the sums

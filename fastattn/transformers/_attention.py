@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from transformers.utils import output_capturing
 
 from .._biases import RelativeBias
-from ..torch._dispatch import attend
+from ..torch._dispatch import attend, attend_by_token
 from ..torch._kernel import Options
 from ..torch._plain import dense_bias
 from ..torch._private import forward_hooks
@@ -115,17 +115,17 @@ def attention(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, row_sinks: Tensor | None, options: Options
 ) -> Tensor:
-    _add_mask(options, mask, q, k)
+    if mask is not None:
+        _add_mask(options, mask, q, k)
     if isinstance(k, Deferred) or isinstance(v, Deferred):
         paged: Tensor | None = attend_in_place(q, k, v, options) if row_sinks is None else None
         if paged is not None:
             return paged.transpose(1, 2).contiguous()
         k, v = _plain(k), _plain(v)
     if row_sinks is None:
-        out: Tensor = attend(q, k, v, options, "tokens_first")
-    else:
-        whole, lse = attend(q, k, v, options, "tokens_first", True)
-        out = (whole * torch.sigmoid(lse[..., None] - row_sinks)).to(whole.dtype)
+        return attend_by_token(q, k, v, options)
+    whole, lse = attend(q, k, v, options, "tokens_first", True)
+    out: Tensor = (whole * torch.sigmoid(lse[..., None] - row_sinks)).to(whole.dtype)
     return out.transpose(1, 2).contiguous()
 
 

@@ -17,8 +17,8 @@ from torch_support import kernel_calls, randn, through_the_dispatcher, torch_thr
 
 import fastattn  # noqa: E402
 import fastattn.torch  # noqa: E402
-from fastattn import reference  # noqa: E402
-from fastattn.torch import attention, attention_varlen  # noqa: E402
+from fastattn import _core, reference  # noqa: E402
+from fastattn.torch import _dispatch, attention, attention_varlen  # noqa: E402
 
 B, H, HKV, L, S = 2, 4, 2, 5, 7
 OPTIONS = {
@@ -361,3 +361,35 @@ def test_docstring_example(name):
     (example,) = doctest.DocTestFinder().find(getattr(fastattn.torch, name), globs={})
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
+
+
+@pytest.mark.parametrize(
+    "name", ["plain", "causal", "mask", "key_mask", "bias", "sinks", "dropout"]
+)
+@pytest.mark.parametrize("kv", [{}, {"dtype": torch.bfloat16}], ids=["one type", "two"])
+def test_results_by_token_have_the_same_bits(name, kv):
+    """Transformers takes them so, and inference writes them in place."""
+    (q, *_), (_, k, v), options = qkv(), qkv(**kv), OPTIONS[name]()
+    with torch.no_grad():
+        got = _dispatch.attend_by_token(q, k, v, options)
+    assert got.is_contiguous()
+    assert torch.equal(got, attention(q, k, v, **options).transpose(1, 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tokens_are_appended_only_to_their_own_buffer(dtype):
+    buffer, new = randn(2, 3, 6, 4, dtype=dtype), randn(2, 2, 3, 4, dtype=dtype).transpose(1, 2)
+    before, held = buffer.clone(), buffer[:, :, :4]
+    for used, old, more in [
+        (3, held, new),
+        (4, held.clone(), new),
+        (4, buffer[:, :, 1:5], new),
+        (5, buffer[:, :, :5], new),  # no room
+        (4, held, new[:1]),
+        (4, held, new.double()),
+        (4, held, new.mT.contiguous().mT),
+    ]:
+        assert _core.append_tokens((torch.Tensor,), buffer, used, old, more) is None
+    assert torch.equal(buffer, before)
+    assert _core.append_tokens((torch.Tensor,), buffer, 4, held, new) == buffer.shape
+    assert torch.equal(buffer, torch.cat([before[:, :, :4], new], 2))

@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._core import append_tokens
+from ...torch._bypass import is_watched
 from ...torch._private import are_func_transforms_active, is_jit_tracing, storage_users, write_count
 
 # A short buffer doubles; a long one grows by a quarter, to keep its memory near its tokens'.
@@ -74,6 +76,16 @@ class _Buffer:
         # `narrow` would take three trips through the dispatcher, in every layer of every step.
         return self.tensor.as_strided((B, H, after - start, D), self._strides, start * D)
 
+    def append(self, held: Tensor, new: Tensor) -> Tensor | None:
+        """Do what `extend` does if `held` is all the tokens, as in most steps; else return None.
+
+        On a short chat, `extend` would take longer than the copy that it saves.
+        """
+        if (shape := append_tokens((Tensor,), self.tensor, self.used, held, new)) is None:
+            return None
+        self.used = shape[2]
+        return self.tensor.as_strided(shape, self._strides)
+
     def write(self, at: int, new: Tensor) -> None:
         shape = new.shape
         self.used = at + shape[2]
@@ -109,8 +121,9 @@ class Buffers:
         """Do what `layer.update` does."""
         if not layer.is_initialized:
             layer.lazy_initialization(new_keys, new_values)
-        self._keys, keys = _joined(self._keys, layer.keys, new_keys)
-        self._values, values = _joined(self._values, layer.values, new_values)
+        unseen = not (torch.is_grad_enabled() or is_watched())
+        self._keys, keys = _joined(self._keys, layer.keys, new_keys, unseen)
+        self._values, values = _joined(self._values, layer.values, new_values, unseen)
         layer.keys, layer.values = keys, values
         if not layer.is_sliding:
             return keys, values
@@ -165,8 +178,15 @@ def _are_plain(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def _joined(buffer: _Buffer | None, held: Tensor, new: Tensor) -> tuple[_Buffer | None, Tensor]:
-    """Return ``torch.cat([held, new], dim=-2)``, and the buffer in which it lies, if any."""
+def _joined(
+    buffer: _Buffer | None, held: Tensor, new: Tensor, unseen: bool
+) -> tuple[_Buffer | None, Tensor]:
+    """Return ``torch.cat([held, new], dim=-2)``, and the buffer in which it lies, if any.
+
+    With `unseen`, neither autograd nor anything else in PyTorch has to see the write.
+    """
+    if unseen and buffer is not None and (both := buffer.append(held, new)) is not None:
+        return buffer, both
     if not _are_plain(held, new) or new.ndim != 4:
         return None, torch.cat([held, new], dim=-2)
     if buffer is not None and (both := buffer.extend(held, new)) is not None:
