@@ -194,12 +194,23 @@ INLINE void dot_group(fa_type type, int rows, const gemv_args *p, const token_en
     write_sums(rows, GROUP / LANES, sums, c, p->c_row);
 }
 
+// The ends of `count` keys, of which the first is at `at`, and then zeros.
+OUTLINE void load_ends(vec ends[LANES], const gemv_args *p, uintptr_t at, int count) {
+    const token_end last = token_end_of(p->features);
+    memset(ends, 0, LANES * sizeof(vec));
+    for (int j = 0; j < count; j++, at += (uintptr_t)p->stride)
+        ends[j] = WITH_IN_PLACE_TYPE(p->type, load_end, (const char *)at, &last);
+}
+
 // The scores of the keys from `first` on, which are fewer than a group, with the same bits.
 INLINE void dot_rest_as(fa_type type, int rows, const gemv_args *p, int first) {
     uintptr_t start = p->groups[first / GROUP] + p->offset;
     const int whole = p->features & -LANES;
     for (; first < p->count; first += LANES, start += LANES * (uintptr_t)p->stride) {
         int count = (int)fa_min(p->count - first, LANES);
+        vec ends[LANES];
+        if (whole < p->features)
+            load_ends(ends, p, start + (uintptr_t)(whole * fa_type_size(type)), count);
         for (int r = 0; r < rows; r++) {
             vec block[LANES];
             UNROLLED(j, LANES) block[j] = splat(0);
@@ -212,13 +223,8 @@ INLINE void dot_rest_as(fa_type type, int rows, const gemv_args *p, int first) {
                 }
             }
             if (whole < p->features) {
-                const token_end last = token_end_of(p->features);
                 vec a = load(p->a + whole * rows + r * LANES);
-                const char *key = (const char *)start + whole * fa_type_size(type);
-                UNROLLED(j, LANES) {
-                    if (j == count) break;
-                    block[j] = fmadd(a, load_end(type, key + j * p->stride, &last), block[j]);
-                }
+                UNROLLED(j, LANES) block[j] = fmadd(a, ends[j], block[j]);
             }
             real *c = p->c + r * p->c_row + first;  // past `count`, it may be the next row's
             store(c, WHERE(lane_numbers() < splat((real)count), sum_each(block), load(c)));
