@@ -23,7 +23,7 @@ static fa_problem plain_problem(fa_type arithmetic) {
     fa_problem p = random_problem(arithmetic, !one_in(3));
     while (p.query_starts || p.additive.data || !p.v.data) p = random_problem(arithmetic, true);
     if (p.batch.axes > 1) p.batch.axes = 1;
-    if (p.bias.data || bias_parts(&p)) {  // which may have hidden NaNs
+    if (p.bias.data || bias_parts(&p) || p.q_lengths.data) {  // which may have hidden NaNs
         fill(&p.k, (shape){p.batch, p.kv_heads, p.keys, p.features}, -2, 2);
         fill(&p.v, (shape){p.batch, p.kv_heads, p.keys, p.value_features}, -2, 2);
     }
