@@ -1,6 +1,7 @@
 """Runs each kernel on an emulated CPU, where an instruction that the CPU lacks kills the process.
 
-The arguments name the kernel sets that the CPU must offer.
+The arguments name the kernel sets that the CPU must offer. The default is the last, or one that
+ends in `*`.
 """
 
 import sys
@@ -11,8 +12,9 @@ from numpy.testing import assert_allclose
 import fastattn
 from fastattn import _core, reference
 
-assert _core.targets() == sys.argv[1:], _core.targets()
-assert _core.selected() == sys.argv[-1], _core.selected()
+default = next((name for name in sys.argv[1:] if name.endswith("*")), sys.argv[-1])
+assert _core.targets() == [name.rstrip("*") for name in sys.argv[1:]], _core.targets()
+assert _core.selected() == default.rstrip("*"), _core.selected()
 
 rng = np.random.default_rng(0)
 options = {"causal": True, "softcap": 5.0, "dropout": 0.25, "seed": 1}

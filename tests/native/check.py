@@ -65,15 +65,19 @@ def on_newer_x86(commands: Commands) -> None:
         bochs.run(emulated)
 
 
+#: For each Arm kernel set, the oldest of QEMU's CPUs that must run it. The one before must not.
+ARM_CPUS = {"neon": "cortex-a72", "neon_dot": "neoverse-n1", "neon_mm": "max"}
+
+
 def on_arm(commands: Commands) -> None:
-    """A Cortex-A72 lacks the dot product. It must run `neon`, and be refused `neon-dot`."""
-    for *command, kernels in commands:
-        has_dot = "dot" in str(kernels)
-        run("qemu-aarch64", "-cpu", "neoverse-n1" if has_dot else "cortex-a72", *command, kernels)
-        if has_dot:
-            older = ["qemu-aarch64", "-cpu", "cortex-a72", *map(str, command), str(kernels)]
+    cpus = list(ARM_CPUS.values())
+    for command in commands:
+        place = list(ARM_CPUS).index(str(command[-1]).rpartition("_")[0])
+        run("qemu-aarch64", "-cpu", cpus[place], *command)
+        if place:
+            older = ["qemu-aarch64", "-cpu", cpus[place - 1], *map(str, command)]
             if "cannot run" not in subprocess.run(older, capture_output=True, text=True).stderr:
-                raise SystemExit(f"a Cortex-A72 did not refuse {kernels}")
+                raise SystemExit(f"{cpus[place - 1]} did not refuse {command[-1]}")
 
 
 @dataclass(frozen=True)
@@ -109,7 +113,12 @@ CHECKS: dict[str, tuple[Callable[[Commands], None], list[Build]]] = {
             Build(
                 ARM_GCC,
                 RELEASE,
-                {"neon_float32": 30, "neon_float64": 15, "neon_dot_float32": 30},
+                {
+                    "neon_float32": 30,
+                    "neon_float64": 15,
+                    "neon_dot_float32": 30,
+                    "neon_mm_float32": 30,
+                },
                 STATIC,
             )
         ],
