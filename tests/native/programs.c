@@ -20,8 +20,9 @@ static fa_status backward(const void *problem) { return fa_backward(problem); }
 
 // One that a program may join.
 static fa_problem plain_problem(fa_type arithmetic) {
-    fa_problem p = random_problem(arithmetic, !one_in(3));
-    while (p.query_starts || p.additive.data || !p.v.data) p = random_problem(arithmetic, true);
+    fa_problem p = random_problem(arithmetic, one_in(3) ? ANY_PROBLEM : TILED_PROBLEM);
+    while (p.query_starts || p.additive.data || !p.v.data)
+        p = random_problem(arithmetic, TILED_PROBLEM);
     if (p.batch.axes > 1) p.batch.axes = 1;
     if (p.bias.data || bias_parts(&p) || p.q_lengths.data) {  // which may have hidden NaNs
         fill(&p.k, (shape){p.batch, p.kv_heads, p.keys, p.features}, -2, 2);
