@@ -59,13 +59,14 @@ def test_no_import_is_circular():
     patterns = ("*.py", "*.pyx", "_cython/*.pyx", "layers/*.py")
     paths = {x.with_suffix(""): x for pattern in patterns for x in package.glob(pattern)}
     imports = {module: set() for module in paths}
+    absent = {name for name in ("_cython", "_core") if package / name not in paths}  # in a wheel
     for module, path in paths.items():
         statements = r"^ *from (\.+)([\w.]*) c?import (\([^)]*|.*)"
         for dots, source, names in re.findall(statements, path.read_text("utf-8"), re.M):
             base = module.parents[len(dots) - 1].joinpath(*source.split("."))
             for name in re.findall(r"\w+", re.sub(r"#.*| as \w+", "", names)):
                 found = [x for x in (base / name, base, base / "__init__") if x in paths]
-                imports[module].update(found[:1] if name != "_cython" else [])
+                imports[module].update(found[:1] if name not in absent else [])
     assert package / "_mask" in imports[package / "_attention"]
     graphlib.TopologicalSorter(imports).prepare()
 
