@@ -261,4 +261,4 @@ for spec, dtype in ((PartitionSpec("batch"), "float32"), (PartitionSpec(), jax.n
     with pytest.raises(ValueError, match="out is read-only"):
         fastattn.attention(q, q, q, out=x)
 """
-    run(code, XLA_FLAGS="--xla_force_host_platform_device_count=2", JAX_PLATFORMS="cpu")
+    run(code, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu")
