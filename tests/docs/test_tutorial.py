@@ -37,7 +37,7 @@ def run(tests):
 @pytest.mark.parametrize("page", ["tutorial.md", "layers.md"])
 def test_pages(page):
     text = (DOCS / page).read_text()
-    if "import torch" in text:
+    if re.search(r"import .*\btorch\b", text):
         pytest.importorskip("torch")
     assert "```python" not in text, "only pycon blocks are run"
     session = re.sub(r"(?m)^```.*", "", text)

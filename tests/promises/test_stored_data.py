@@ -35,6 +35,8 @@ def source_of(path):
     saved_by = json.loads(path.with_name("interface.json").read_text())
     if "bfloat16" in path.stem:
         pytest.importorskip("ml_dtypes")
+    if path.suffix == ".buffers":
+        pytest.importorskip("numpy", "2")  # NumPy 1 cannot open NumPy 2's arrays in that protocol
     # Neither PyTorch nor Transformers opens what its later releases stored.
     if path.stem.startswith("transformers"):
         pytest.importorskip("torch", saved_by["torch"])
