@@ -45,7 +45,8 @@ def _request(problem: Problem, storage: str, precision: str, threads: int) -> Fo
     )
     request.set_input_tensors(dict(enumerate(sources)))
     request.set_output_tensor(output)
+    # OpenVINO does not own these buffers, so the call itself keeps them alive.
     return Form(
-        lambda: request.infer(share_outputs=True),
-        lambda _: (sources, result)[1].reshape(problem.q.shape),  # keeps the inputs alive
+        lambda _held=(arrays, result): request.infer(share_outputs=True),
+        lambda _: result.reshape(problem.q.shape),
     )
